@@ -1,0 +1,1 @@
+"""One reconciler a file: read the cache, ask the rules, write."""

@@ -1,0 +1,1 @@
+"""The controller loop, leader election and events. Knows no KMM."""

@@ -1,0 +1,1 @@
+"""A Kubernetes client, reflector and indexed cache. Knows no KMM."""

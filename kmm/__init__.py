@@ -1,0 +1,1 @@
+"""Kernel Module Management: out-of-tree kernel modules and their plugins on Kubernetes."""

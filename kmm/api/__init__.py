@@ -1,0 +1,1 @@
+"""Typed resources. Frozen, and only the fields that the operator reads."""

@@ -1,0 +1,1 @@
+"""The program in worker Pods. It imports no Kubernetes client."""
