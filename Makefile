@@ -28,3 +28,5 @@ $(INSTALLED): pyproject.toml requirements-dev.lock
 	$(BIN)/pip install -q --require-hashes -r requirements-dev.lock
 	$(BIN)/pip install -q --no-deps -e .
 	touch $@
+
+-include make/*.mk
