@@ -1,0 +1,87 @@
+"""Child processes and scratch files that cannot outlive this process."""
+
+import random
+import socket
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+from kmm.sandbox import SandboxError
+
+T = TypeVar("T")
+
+
+class Workspace:
+    """A temporary folder and a process group, both removed on `close` or when we die.
+
+    The group's leader is a shell that waits on a pipe from us, so SIGKILL is covered too.
+    Being a group of their own also keeps Ctrl-C from the children.
+    """
+
+    def __init__(self) -> None:
+        self.path = Path(tempfile.mkdtemp(prefix="kmm-sandbox-"))
+        self._children: list[subprocess.Popen[bytes]] = []
+        script = 'trap "" HUP; read -r _; rm -rf -- "$1"; kill -s KILL 0'
+        self._guard = subprocess.Popen(
+            ["/bin/sh", "-c", script, "kmm-sandbox-guard", self.path],
+            stdin=subprocess.PIPE,
+            process_group=0,
+        )
+
+    def spawn(
+        self, name: str, command: Sequence[str | Path], env: Mapping[str, str] | None = None
+    ) -> subprocess.Popen[bytes]:
+        """Start a program whose output is appended to `log(name)`."""
+        with self.log(name).open("ab") as log:
+            child = subprocess.Popen(
+                command,
+                env=env,
+                cwd=self.path,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                process_group=self._guard.pid,
+            )
+        self._children.append(child)
+        return child
+
+    def log(self, name: str) -> Path:
+        return self.path / f"{name}.log"
+
+    def log_tail(self, name: str, lines: int = 15) -> str:
+        return "\n".join(self.log(name).read_text(errors="replace").splitlines()[-lines:])
+
+    def close(self) -> None:
+        for child in reversed(self._children):
+            child.kill()
+            child.wait()
+        if self._guard.returncode is None:
+            self._guard.communicate(b"\n")
+
+
+def free_port() -> int:
+    """Return an unused loopback port.
+
+    It lies below the ephemeral range, so no outgoing connection takes it during a restart.
+    """
+    while True:
+        port = random.SystemRandom().randrange(10000, 32768)
+        with socket.socket() as probe:
+            try:
+                probe.bind(("127.0.0.1", port))
+            except OSError:
+                continue
+        return port
+
+
+def wait_for(what: str, check: Callable[[], T | None], timeout: float = 120) -> T:
+    """Poll until `check` returns something true, and return that."""
+    deadline = time.monotonic() + timeout
+    while not (result := check()):
+        if time.monotonic() > deadline:
+            raise SandboxError(f"gave up waiting for {what} after {timeout:g} s")
+        time.sleep(0.1)
+    return result
