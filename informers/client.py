@@ -1,0 +1,190 @@
+"""Typed reads and writes. A write's result is in the cache by the time the call returns."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+from urllib.parse import quote
+
+import msgspec
+import structlog
+
+from informers.resource import Key, Meta, Partial, Resource, T
+from informers.store import Store
+from informers.transport import ApiError, Transport
+
+log = structlog.get_logger()
+
+PAGE = 500
+MERGE_PATCH = "application/merge-patch+json"
+JSON_PATCH = "application/json-patch+json"
+
+
+class NotServedError(ApiError):
+    """The cluster serves none of a resource's versions."""
+
+    def __init__(self, resource: Resource[Any]) -> None:
+        versions = ", ".join(resource.versions)
+        super().__init__(404, f"the cluster serves none of {resource.group} {versions}")
+
+
+class _ListMeta(msgspec.Struct, rename={"version": "resourceVersion", "token": "continue"}):
+    version: str = ""
+    token: str = ""
+
+
+class Page(msgspec.Struct):
+    metadata: _ListMeta
+    items: list[msgspec.Raw] | None = None
+
+
+class _Deleted(msgspec.Struct):
+    kind: str
+    metadata: Meta
+
+
+def decode_or_report(resource: Resource[T], raw: msgspec.Raw) -> T | None:
+    try:
+        return resource.decode(raw)
+    except msgspec.ValidationError as error:
+        key = msgspec.json.decode(raw, type=Partial).metadata.key
+        log.error("skipping an unreadable object", kind=resource.kind, object=str(key), error=error)
+        return None
+
+
+class Client:
+    def __init__(self, transport: Transport) -> None:
+        self.transport = transport
+        self.stores: dict[str, list[Store[Any]]] = {}
+        """By kind: the caches that hear of this client's writes at once."""
+        self._versions: dict[str, list[str]] = {}
+
+    def version(self, resource: Resource[Any], *, rediscover: bool = False) -> str:
+        """Return the best of the resource's versions that the cluster serves."""
+        if len(resource.versions) == 1:
+            return resource.versions[0]
+        if rediscover or resource.group not in self._versions:
+            try:
+                group = self.get_json(f"/apis/{resource.group}")
+            except ApiError as error:
+                if error.code != 404:
+                    raise
+                group = {"versions": []}
+            self._versions[resource.group] = [each["version"] for each in group["versions"]]
+        for version in resource.versions:
+            if version in self._versions[resource.group]:
+                return version
+        raise NotServedError(resource)
+
+    def path(self, resource: Resource[Any], namespace: str = "", name: str = "") -> str:
+        parts = ["/apis" if resource.group else "/api"]
+        parts.append(resource.api_version(self.version(resource)))
+        if namespace:
+            parts += ["namespaces", quote(namespace, safe="")]
+        parts.append(resource.plural)
+        if name:
+            parts.append(quote(name, safe=""))
+        return "/".join(parts)
+
+    def get_json(self, path: str) -> Any:
+        return msgspec.json.decode(self.transport.request("GET", path).data)
+
+    def get(self, resource: Resource[T], key: Key) -> T | None:
+        """Read from the server, not the cache."""
+        try:
+            return resource.decode(self.transport.request("GET", self.path(resource, *key)).data)
+        except ApiError as error:
+            if error.code == 404:
+                return None
+            raise
+
+    def pages(
+        self, resource: Resource[Any], namespace: str, query: Mapping[str, Any]
+    ) -> Iterator[Page]:
+        query = {"limit": PAGE, **query}
+        while True:
+            sent = {name: value for name, value in query.items() if value}
+            response = self.transport.request("GET", self.path(resource, namespace), query=sent)
+            page = msgspec.json.decode(response.data, type=Page)
+            yield page
+            if not page.metadata.token:
+                return
+            query = {**query, "resourceVersion": "", "continue": page.metadata.token}
+
+    def list(
+        self, resource: Resource[T], namespace: str = "", *, labels: str = "", fields: str = ""
+    ) -> Iterator[T]:
+        """Read from the server, not the cache."""
+        selectors = {"labelSelector": labels, "fieldSelector": fields}
+        for page in self.pages(resource, namespace, selectors):
+            yield from filter(None, (decode_or_report(resource, raw) for raw in page.items or ()))
+
+    def create(self, resource: Resource[T], body: Mapping[str, Any]) -> T:
+        path = self.path(resource, body["metadata"].get("namespace", ""))
+        header = {"apiVersion": resource.api_version(self.version(resource)), "kind": resource.kind}
+        response = self.transport.request("POST", path, body={**header, **body})
+        return self._absorb(resource, response.data)
+
+    def patch(
+        self,
+        resource: Resource[T],
+        obj: T,
+        changes: Mapping[str, Any],
+        *,
+        status: bool = False,
+        if_unchanged: bool = True,
+    ) -> T:
+        """Merge changes into obj. Fails with 409 if it has changed since it was read.
+
+        Without if_unchanged, it fails only if a namesake has taken obj's place.
+        """
+        meta = obj.metadata
+        guard = {"resourceVersion": meta.resource_version} if if_unchanged else {"uid": meta.uid}
+        body = {**changes, "metadata": {**changes.get("metadata", {}), **guard}}
+        path = self.path(resource, *meta.key) + ("/status" if status else "")
+        response = self.transport.request("PATCH", path, body=body, content_type=MERGE_PATCH)
+        return self._absorb(resource, response.data)
+
+    def replace_fields(self, resource: Resource[T], obj: T, fields: Mapping[str, Any]) -> T:
+        """Set each field, named by a JSON pointer, whole. Fails with 409 if obj has changed."""
+        fields = {"/metadata/resourceVersion": obj.metadata.resource_version, **fields}
+        body = [{"op": "add", "path": path, "value": value} for path, value in fields.items()]
+        path = self.path(resource, *obj.metadata.key)
+        response = self.transport.request("PATCH", path, body=body, content_type=JSON_PATCH)
+        return self._absorb(resource, response.data)
+
+    def delete(
+        self, resource: Resource[T], obj: T, *, if_unchanged: bool = False, force: bool = False
+    ) -> None:
+        """Delete obj and never a namesake. One that is already gone is a success."""
+        meta = obj.metadata
+        options: dict[str, Any] = {"preconditions": {"uid": meta.uid}}
+        if if_unchanged:
+            options["preconditions"]["resourceVersion"] = meta.resource_version
+        if force:
+            options["gracePeriodSeconds"] = 0
+        try:
+            data = self.transport.request(
+                "DELETE", self.path(resource, *meta.key), body=options
+            ).data
+        except ApiError as error:
+            if error.code != 404:
+                raise
+        else:
+            answer = msgspec.json.decode(data, type=_Deleted)
+            if answer.kind != "Status" and answer.metadata.deleting:
+                self._absorb(resource, data)
+                return
+        for store in self.stores.get(resource.kind, ()):
+            store.deleted_by_us(meta)
+
+    def _absorb(self, resource: Resource[T], data: bytes) -> T:
+        obj = resource.decode(data)
+        meta = obj.metadata
+        gone = meta.deleting and not meta.finalizers and not meta.deletion_grace_period_seconds
+        for store in self.stores.get(resource.kind, ()):
+            if gone:
+                store.deleted_by_us(meta)
+            else:
+                store.written_by_us(
+                    obj if store.resource is resource else store.resource.decode(data)
+                )
+        return obj

@@ -1,0 +1,194 @@
+"""Keeps a store equal to the server: list, then watch, and never give up."""
+
+import random
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Generic
+
+import msgspec
+import structlog
+import urllib3
+from prometheus_client import Counter
+
+from informers.client import Client, NotServedError, decode_or_report
+from informers.resource import Partial, T
+from informers.store import Store
+from informers.transport import ApiError, status_error
+
+log = structlog.get_logger()
+
+RESTARTS = Counter("informer_watch_restarts", "Watches that ended, by cause", ["kind", "cause"])
+# The server sends a bookmark every minute, so a longer silence is a dead connection.
+SILENCE_SECONDS = 70.0
+UNSERVED_SECONDS = 10.0
+RESYNC_SECONDS = 10 * 3600
+
+
+class _Event(msgspec.Struct):
+    type: str
+    object: msgspec.Raw
+
+
+_decode_event = msgspec.json.Decoder(_Event).decode
+
+
+class Backoff:
+    """0.8 s, doubling to 30 s, times a random [1, 2); it starts over after two quiet minutes."""
+
+    def __init__(self) -> None:
+        self._delay = 0.0
+        self._last = float("-inf")
+
+    def next(self, now: float) -> float:
+        self._delay = 0.8 if now - self._last > 120 else min(30, self._delay * 2)
+        self._last = now
+        return self._delay * (1 + random.random())
+
+
+class Reflector(Generic[T]):
+    def __init__(
+        self,
+        client: Client,
+        store: Store[T],
+        *,
+        labels: str = "",
+        namespace: str = "",
+        silence: float = SILENCE_SECONDS,
+    ) -> None:
+        self.store = store
+        self._client = client
+        self._resource = store.resource
+        self._labels = labels
+        self._namespace = namespace
+        self._silence = silence
+        self._stopped = threading.Event()
+        self._stream: urllib3.BaseHTTPResponse | None = None
+        self._version = "0"
+        self._listed_as = ""
+        """The API version of the last list; empty when a list is due."""
+
+    def run(self) -> None:
+        backoff = Backoff()
+        resync_at = _next_resync()
+        while not self._stopped.is_set():
+            try:
+                served = self._client.version(self._resource, rediscover=True)
+                if served != self._listed_as:
+                    self._relist()
+                    self._listed_as = served
+                self._watch()
+                RESTARTS.labels(self._resource.kind, "closed").inc()
+            except ApiError as error:
+                if not self._stopped.is_set():
+                    self._stopped.wait(self._recover(error, backoff))
+            if time.monotonic() > resync_at:
+                self.store.resync()
+                resync_at = _next_resync()
+
+    def stop(self) -> None:
+        self._stopped.set()
+        if stream := self._stream:
+            with suppress(OSError, ValueError, RuntimeError):  # It ended by itself meanwhile.
+                stream.shutdown()
+
+    def catch_up(self) -> None:
+        """Return once the store holds all that the server held at the call."""
+        with suppress(NotServedError):
+            self._list("", rewind=False)
+
+    def _recover(self, error: ApiError, backoff: Backoff) -> float:
+        """Decide whether to list again, and return how long to wait first."""
+        if isinstance(error, NotServedError):
+            self.store.replace((), self._version, (), rewind=True)
+            self._listed_as = ""
+            return UNSERVED_SECONDS
+        log.warning("watch failed", kind=self._resource.kind, error=str(error))
+        RESTARTS.labels(self._resource.kind, "expired" if error.code == 410 else "error").inc()
+        if error.code not in (0, 429):
+            self._listed_as = ""
+        if error.code == 404 and not self.store.synced.is_set():
+            return UNSERVED_SECONDS
+        return backoff.next(time.monotonic())
+
+    def _relist(self) -> None:
+        try:
+            self._version = self._list(self._version, rewind=False)
+        except ApiError as error:
+            too_new = "too large resource version" in str(error).lower()
+            if error.code != 410 and not too_new:
+                raise
+            self._version = self._list("", rewind=too_new, paged=False)
+
+    def _list(self, version: str, *, rewind: bool, paged: bool = True) -> str:
+        query: dict[str, object] = {"labelSelector": self._labels, "resourceVersion": version}
+        # With a limit, the server would take the version as exact, not as "at least".
+        if not paged or version not in ("", "0"):
+            query["limit"] = 0
+        objects, unreadable = [], set()
+        for page in self._client.pages(self._resource, self._namespace, query):
+            version = page.metadata.version
+            for raw in page.items or ():
+                if obj := decode_or_report(self._resource, raw):
+                    objects.append(obj)
+                else:
+                    unreadable.add(msgspec.json.decode(raw, type=Partial).metadata.key)
+        self.store.replace(objects, version, unreadable, rewind=rewind)
+        return version
+
+    def _watch(self) -> None:
+        started, heard = time.monotonic(), False
+        for line in self._lines():
+            heard = True
+            try:
+                self._apply(_decode_event(line))
+            except msgspec.DecodeError as error:
+                raise ApiError(502, f"unreadable watch event: {error}") from error
+        if not heard and time.monotonic() - started < 1:
+            raise ApiError(502, "the watch ended at once")
+
+    def _apply(self, event: _Event) -> None:
+        if event.type == "ERROR":
+            raise status_error(event.object)
+        deleted = event.type == "DELETED"
+        if event.type != "BOOKMARK" and (obj := decode_or_report(self._resource, event.object)):
+            self.store.observe(obj, deleted=deleted)
+            self._version = obj.metadata.resource_version
+            return
+        meta = msgspec.json.decode(event.object, type=Partial).metadata
+        if deleted:
+            self.store.deleted_by_us(meta)
+        self._version = meta.resource_version
+
+    def _lines(self) -> Iterator[bytes]:
+        query = {
+            "watch": "true",
+            "allowWatchBookmarks": "true",
+            "timeoutSeconds": random.randrange(300, 600),
+            "resourceVersion": self._version,
+            "labelSelector": self._labels,
+        }
+        path = self._client.path(self._resource, self._namespace)
+        stream = self._stream = self._client.transport.request(
+            "GET", path, query=query, stream_timeout=self._silence
+        )
+        try:
+            pending: list[bytes] = []
+            # A dropped or silent connection ends the watch like a clean close.
+            with suppress(urllib3.exceptions.HTTPError):
+                for chunk in () if self._stopped.is_set() else stream.stream(None):
+                    *ends, rest = chunk.split(b"\n")
+                    for end in ends:
+                        yield b"".join((*pending, end)) if pending else end
+                        pending.clear()
+                    if rest:
+                        pending.append(rest)
+        finally:
+            self._stream = None
+            stream.close()
+            stream.release_conn()
+
+
+def _next_resync() -> float:
+    return time.monotonic() + RESYNC_SECONDS * random.uniform(0.9, 1.1)

@@ -1,0 +1,172 @@
+"""The indexed cache of one kind.
+
+- The store and its indexes change before a subscriber hears of it, and changes are heard in order.
+- A change to nothing but the resource version is stored, and heard by nobody.
+- It never goes back in time: our own write shows at once, and older events do not undo it.
+"""
+
+import threading
+from collections.abc import Callable, Collection, Hashable, Iterable
+from typing import Any, Generic, TypeVar
+
+from msgspec.structs import replace
+
+from informers.resource import Key, Meta, Resource, T
+
+K = TypeVar("K", bound=Hashable)
+
+Subscriber = Callable[[T | None, T | None], None]
+"""Gets the old and the new object; the old is None for an add, the new for a delete."""
+
+
+class Index(Generic[K, T]):
+    def __init__(self, keys: Callable[[T], Iterable[K]], lock: threading.Lock) -> None:
+        self._keys = keys
+        self._lock = lock
+        self._buckets: dict[K, dict[Key, T]] = {}
+
+    def __getitem__(self, key: K) -> tuple[T, ...]:
+        with self._lock:
+            return tuple(self._buckets.get(key, {}).values())
+
+    def count(self, key: K) -> int:
+        with self._lock:
+            return len(self._buckets.get(key, ()))
+
+    def values(self) -> list[K]:
+        """Return every key that some object is indexed under."""
+        with self._lock:
+            return list(self._buckets)
+
+    def move(self, name: Key, old: T | None, new: T | None) -> None:
+        kept = set()
+        if new is not None:
+            kept = set(self._keys(new))
+            for key in kept:
+                self._buckets.setdefault(key, {})[name] = new
+        if old is not None:
+            for key in set(self._keys(old)) - kept:
+                del self._buckets[key][name]
+                if not self._buckets[key]:
+                    del self._buckets[key]
+
+
+class Store(Generic[T]):
+    def __init__(self, resource: Resource[T]) -> None:
+        self.resource = resource
+        self.synced = threading.Event()
+        """Set once the whole first list is in."""
+        self._lock = threading.Lock()
+        self._objects: dict[Key, T] = {}
+        self._indexes: list[Index[Any, T]] = []
+        self._subscribers: list[Subscriber[T]] = []
+        self._version = 0
+        # UIDs that we deleted, until the watch has caught up with that.
+        self._buried: set[str] = set()
+
+    def get(self, key: Key) -> T | None:
+        with self._lock:
+            return self._objects.get(key)
+
+    def all(self) -> list[T]:
+        with self._lock:
+            return list(self._objects.values())
+
+    def index(self, keys: Callable[[T], Iterable[K]]) -> Index[K, T]:
+        with self._lock:
+            index = Index(keys, self._lock)
+            for name, obj in self._objects.items():
+                index.move(name, None, obj)
+            self._indexes.append(index)
+            return index
+
+    def subscribe(self, subscriber: Subscriber[T]) -> None:
+        """Replay every object as an add, then each change. The subscriber may only enqueue."""
+        with self._lock:
+            for obj in self._objects.values():
+                subscriber(None, obj)
+            self._subscribers.append(subscriber)
+
+    def resync(self) -> None:
+        """Replay every object as an add."""
+        with self._lock:
+            for obj in self._objects.values():
+                for subscriber in self._subscribers:
+                    subscriber(None, obj)
+
+    def replace(
+        self, objects: Iterable[T], version: str, unreadable: Collection[Key], *, rewind: bool
+    ) -> None:
+        """Take in a whole list. One older than the cache counts only with rewind.
+
+        That is for a server whose storage was restored: nothing that we hold is newer then.
+        """
+        with self._lock:
+            restored = int(version) < self._version
+            if restored and not rewind:
+                return
+            self._version = int(version)
+            listed = {obj.metadata.key: obj for obj in objects}
+            self._buried &= set() if restored else {obj.metadata.uid for obj in listed.values()}
+            for key in [*listed, *(self._objects.keys() - listed.keys())]:
+                new = listed.get(key)
+                if key in unreadable or (new and new.metadata.uid in self._buried):
+                    continue
+                if restored or self._stored_version(key) <= self._version:
+                    self._set(key, new)
+        self.synced.set()
+
+    def observe(self, obj: T, *, deleted: bool) -> None:
+        """Take in a watch event."""
+        meta = obj.metadata
+        version = int(meta.resource_version)
+        with self._lock:
+            # Equal only for the several events that one change of the storage can cause.
+            if version < self._version:
+                return
+            self._version = version
+            if meta.uid in self._buried:
+                if deleted:
+                    self._buried.remove(meta.uid)
+            elif deleted:
+                if version >= self._stored_version(meta.key):
+                    self._set(meta.key, None)
+            elif version > self._stored_version(meta.key):
+                self._set(meta.key, obj)
+
+    def written_by_us(self, obj: T) -> None:
+        meta = obj.metadata
+        with self._lock:
+            newest = max(self._version, self._stored_version(meta.key))
+            if int(meta.resource_version) > newest and meta.uid not in self._buried:
+                self._set(meta.key, obj)
+
+    def deleted_by_us(self, meta: Meta) -> None:
+        with self._lock:
+            stored = self._objects.get(meta.key)
+            if stored is not None and stored.metadata.uid == meta.uid:
+                self._buried.add(meta.uid)
+                self._set(meta.key, None)
+
+    def _stored_version(self, key: Key) -> int:
+        stored = self._objects.get(key)
+        return int(stored.metadata.resource_version) if stored else 0
+
+    def _set(self, key: Key, new: T | None) -> None:
+        old = self._objects.get(key)
+        if new is None:
+            self._objects.pop(key, None)
+        else:
+            self._objects[key] = new
+        for index in self._indexes:
+            index.move(key, old, new)
+        if not _same(old, new):
+            for subscriber in self._subscribers:
+                subscriber(old, new)
+
+
+def _same(old: Any, new: Any) -> bool:
+    if old is None or new is None:
+        return old is new
+    metadata = replace(new.metadata, resource_version=old.metadata.resource_version)
+    return bool(replace(new, metadata=metadata) == old)

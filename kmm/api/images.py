@@ -1,0 +1,71 @@
+"""ModuleImagesConfig: the images that a Module's nodes need, and whether each exists."""
+
+from typing import Literal
+
+from msgspec import field
+
+from informers.resource import Meta, Resource, Value
+from kmm.api.core import Reference, Toleration
+from kmm.api.loader import TLS, Build, Sign
+from kmm.api.nmc import GROUP
+
+Presence = Literal["Exists", "DoesNotExist", "NeedsBuilding", "NeedsSigning"]
+
+
+class ImageSpec(Value, frozen=True):
+    image: str
+    """The image, its variables expanded."""
+    kernel_version: str
+    """The kernel that it is for."""
+    build: Build | None = None
+    """How to build it when it is missing."""
+    sign: Sign | None = None
+    """How to sign it when it is missing."""
+    registry_tls: TLS = field(default=TLS(), name="registryTLS")
+    """How builds and signing reach its registry."""
+    dir_name: str = ""
+    """The folder of the image that holds lib/modules."""
+    skip_wait_missing_image: bool = False
+    """Report a missing image at once, instead of waiting for somebody to push it."""
+
+
+class MicSpec(Value, frozen=True):
+    images: tuple[ImageSpec, ...] = ()
+    """The images that are needed."""
+    image_repo_secret: Reference | None = None
+    """The Secret with which to pull and push them."""
+    image_pull_policy: str = ""
+    """The pull policy with which to look for them."""
+    push_built_image: bool = False
+    """Push what is built. Otherwise the build is only tried."""
+    tolerations: tuple[Toleration, ...] = ()
+    """The tolerations of the pull, build and sign Pods."""
+    image_rebuild_trigger_generation: int | None = None
+    """When it changes, every image is looked for again."""
+
+
+class ImageState(Value, frozen=True):
+    image: str
+    """The image."""
+    status: Presence | None = None
+    """Exists, DoesNotExist, NeedsBuilding or NeedsSigning. Unset while that is not known."""
+    message: str = ""
+    """What has gone wrong with it, if anything has."""
+
+
+class MicStatus(Value, frozen=True):
+    images_states: tuple[ImageState, ...] = ()
+    """What is known of each image."""
+    image_rebuild_trigger_generation: int | None = None
+    """The last imageRebuildTriggerGeneration that was acted on."""
+
+
+class ModuleImagesConfig(Value, frozen=True):
+    metadata: Meta
+    spec: MicSpec = MicSpec()
+    status: MicStatus = MicStatus()
+
+
+MICS = Resource(
+    GROUP, ("v1beta1",), "ModuleImagesConfig", "moduleimagesconfigs", ModuleImagesConfig
+)

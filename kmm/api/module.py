@@ -1,0 +1,148 @@
+"""Module: the one resource that users write. Each field's docstring is its description."""
+
+import msgspec
+
+from informers.resource import Meta, Partial, Resource, Value
+from kmm.api.core import Json, Reference, Toleration
+from kmm.api.loader import ModuleLoader
+from kmm.api.nmc import GROUP
+from kmm.api.rollout import Rollout, UpgradePolicy
+from kmm.labels import Role
+
+
+class PluginContainer(Value, frozen=True):
+    image: str
+    """The container's image."""
+    command: tuple[str, ...] = ()
+    """Replaces the image's entry point."""
+    args: tuple[str, ...] = ()
+    """Replaces the image's arguments."""
+    env: tuple[Json, ...] = ()
+    """Environment variables, as in a Pod."""
+    image_pull_policy: str = ""
+    """Always, IfNotPresent or Never, as in a Pod."""
+    resources: Json = {}
+    """Requests and limits, as in a Pod."""
+    volume_mounts: tuple[Json, ...] = ()
+    """Mounts, as in a Pod."""
+
+
+class Plugin(Value, frozen=True):
+    container: PluginContainer
+    """The plugin's container. It runs privileged."""
+    init_container: PluginContainer | None = None
+    """Runs before the plugin."""
+    service_account_name: str = ""
+    """The ServiceAccount of the plugin's Pods."""
+    volumes: tuple[Json, ...] = ()
+    """Volumes, as in a Pod. A hostPath must be under /dev, /sys, /var, /opt or /run."""
+    automount_service_account_token: bool | None = None
+    """Whether the Pods get their ServiceAccount's token."""
+
+
+class DeviceClassTemplate(Value, frozen=True):
+    name: str
+    """The DeviceClass's name, unique in the cluster."""
+    selectors: tuple[Json, ...] = ()
+    """A device is in the class when it satisfies all of these."""
+    config: tuple[Json, ...] = ()
+    """Configuration that the driver gets with each claim of the class."""
+    extended_resource_name: str = ""
+    """Lets Pods ask for these devices as an extended resource, such as example.com/gpu."""
+
+
+class DRA(Plugin, frozen=True, kw_only=True):
+    driver_name: str
+    """The name under which the driver registers and publishes its devices."""
+    device_classes: tuple[DeviceClassTemplate, ...] = ()
+    """The DeviceClasses to keep for the driver."""
+
+
+class ModuleSpec(Value, frozen=True):
+    selector: dict[str, str]
+    """Labels that a node must have to get the Module."""
+    tolerations: tuple[Toleration, ...] = ()
+    """Taints that do not keep the Module from a node. Every Pod made for it carries them."""
+    image_repo_secret: Reference | None = None
+    """The Secret with which to pull and push the Module's images."""
+    image_rebuild_trigger_generation: int | None = None
+    """Change it to have every image looked for again, and built if it is missing."""
+    upgrade_policy: UpgradePolicy = UpgradePolicy()
+    """How nodes move from one driver to the next."""
+    module_loader: ModuleLoader | None = None
+    """The kernel module to load."""
+    device_plugin: Plugin | None = None
+    """A device plugin to run on the nodes. Not together with dra."""
+    dra: DRA | None = None
+    """A DRA driver to run on the nodes, and its DeviceClasses. Not together with devicePlugin."""
+
+    @property
+    def version(self) -> str:
+        return self.module_loader.container.version if self.module_loader else ""
+
+    @property
+    def role(self) -> Role | None:
+        return "dra" if self.dra else "device-plugin" if self.device_plugin else None
+
+
+class Counts(Value, frozen=True, omit_defaults=False):
+    nodes_matching_selector_number: int = 0
+    """Nodes that match the selector and whose taints are tolerated."""
+    desired_number: int = 0
+    """Nodes that should have it."""
+    available_number: int = 0
+    """Nodes that have it."""
+
+
+class Condition(Value, frozen=True):
+    type: str
+    """Ready, Progressing or Degraded."""
+    status: str
+    """True or False."""
+    reason: str
+    """The cause in one word."""
+    message: str
+    """The cause, and the nodes that it concerns."""
+    last_transition_time: str
+    """When the status last changed."""
+    observed_generation: int = 0
+    """The generation of the spec that this describes."""
+
+
+class ModuleStatus(Value, frozen=True):
+    module_loader: Counts | None = None
+    """How far the kernel module has got."""
+    device_plugin: Counts | None = None
+    """How far the device plugin has got."""
+    dra: Counts | None = None
+    """How far the DRA driver has got."""
+    image_rebuild_trigger_generation: int | None = None
+    """The last imageRebuildTriggerGeneration that was acted on."""
+    observed_generation: int = 0
+    """The generation of the spec that the conditions describe."""
+    conditions: tuple[Condition, ...] = ()
+    """Whether the Module is ready, on its way or failing, and why."""
+    rollout: Rollout | None = None
+    """The state of a rolling upgrade."""
+
+
+class Module(Value, frozen=True):
+    metadata: Meta
+    spec: ModuleSpec
+    status: ModuleStatus = ModuleStatus()
+    unreadable: str = ""
+    """Not stored: why the spec could not be decoded, in which case it is empty."""
+
+
+class _Reported(Value, frozen=True):
+    status: ModuleStatus = ModuleStatus()
+
+
+def _salvage(raw: bytes | msgspec.Raw, error: str) -> Module:
+    """Keep an unreadable Module in sight: it must not pass for deleted."""
+    metadata = msgspec.json.decode(raw, type=Partial).metadata
+    status = msgspec.json.decode(raw, type=_Reported).status
+    return Module(metadata, ModuleSpec({}), status, unreadable=error)
+
+
+MODULES = Resource(GROUP, ("v1beta1",), "Module", "modules", Module, _salvage)

@@ -1,0 +1,79 @@
+"""NodeModulesConfig: what one node should have loaded, and what it has."""
+
+from informers.resource import Key, Meta, Resource, Value
+from kmm.api.core import Reference, Toleration
+from kmm.api.loader import Modprobe
+
+GROUP = "kmm.sigs.x-k8s.io"
+
+
+class ModuleConfig(Value, frozen=True):
+    kernel_version: str
+    """The kernel that the image is for."""
+    container_image: str
+    """The image with the kernel module, its variables expanded."""
+    insecure_pull: bool
+    """The Module allows plain HTTP to the registry."""
+    modprobe: Modprobe
+    """What to load, and how."""
+    image_pull_policy: str = ""
+    """Always, IfNotPresent (the default) or Never."""
+    in_tree_modules_to_remove: tuple[str, ...] = ()
+    """Modules of the node's own kernel to unload first."""
+    in_tree_module_to_remove: str = ""
+    """Deprecated: see inTreeModulesToRemove."""
+
+    @property
+    def in_tree(self) -> tuple[str, ...]:
+        single = self.in_tree_module_to_remove
+        return self.in_tree_modules_to_remove or ((single,) if single else ())
+
+
+class Entry(Value, frozen=True):
+    name: str
+    """The Module's name."""
+    namespace: str
+    """The Module's namespace."""
+    service_account_name: str
+    """The ServiceAccount of the worker Pods."""
+    config: ModuleConfig
+    """What the worker is given."""
+    image_repo_secret: Reference | None = None
+    """The Secret with which to pull the image."""
+    tolerations: tuple[Toleration, ...] = ()
+    """The loader's tolerations."""
+    version: str = ""
+    """The Module's version."""
+    revision: str = ""
+    """Which of the Module's revisions the config comes from."""
+    dra_driver: str = ""
+    """The DRA driver whose claim holders an unload waits for."""
+    keep_loaded: bool = False
+    """Never unload: the Module's strategy is OnReboot."""
+    boot_id: str = ""
+    """In the status: the boot of the node in which it was loaded."""
+    last_transition_time: str = ""
+    """In the status: when it was loaded."""
+
+    @property
+    def key(self) -> Key:
+        return Key(self.namespace, self.name)
+
+
+class NmcSpec(Value, frozen=True):
+    modules: tuple[Entry, ...] = ()
+    """The kernel modules that the node should have."""
+
+
+class NmcStatus(Value, frozen=True):
+    modules: tuple[Entry, ...] = ()
+    """The kernel modules that are loaded."""
+
+
+class NodeModulesConfig(Value, frozen=True):
+    metadata: Meta
+    spec: NmcSpec = NmcSpec()
+    status: NmcStatus = NmcStatus()
+
+
+NMCS = Resource(GROUP, ("v1beta1",), "NodeModulesConfig", "nodemodulesconfigs", NodeModulesConfig)

@@ -1,0 +1,98 @@
+"""Every label, annotation, finalizer and taint name that KMM reads or writes. Public.
+
+>>> ready("drivers", "gpu")
+'kmm.node.kubernetes.io/drivers.gpu.ready'
+"""
+
+from typing import Literal
+
+Role = Literal["dra", "device-plugin"]
+
+_K = "kmm.node.kubernetes.io/"
+_B = "beta.kmm.node.kubernetes.io/"
+
+# Labels of the objects that a Module causes.
+MODULE_NAME = _K + "module.name"
+MODULE_NAMESPACE = _K + "module.namespace"
+ROLE = _K + "role"
+WORKER_ACTION = _K + "worker-action"
+IMAGE_OWNER = _K + "image-owner"
+RESOURCE_TYPE = _K + "resource-type"
+POD_TYPE = _K + "pod-type"
+TARGET_KERNEL = _K + "target-kernel"
+CONTAINS_MODULES = "kmm.node.k8s.io/contains-modules"
+
+# Annotations.
+WORKER_CONFIG = _K + "worker-config"
+WORKER_TOLERATIONS = _K + "worker-tolerations"
+WORKER_MODULE_VERSION = _K + "worker-module-version"
+WORKER_HASH = _K + "worker-hash"
+WORKER_ENTRY = _K + "worker-entry"
+MODULES_ORDER = _K + "modules-order"
+DRA_DRIVER = _K + "dra-driver"
+APPLIED = _K + "applied"
+ROLLOUT_RETRY = _K + "rollout-retry"
+
+# Finalizers.
+MODULE_FINALIZER = _K + "module-finalizer"
+NODE_LABELER_FINALIZER = _K + "node-labeler"
+WORKER_FINALIZER = _K + "nodemodulesconfig-reconciler"
+GC_DELAY_FINALIZER = _K + "gc-delay"
+JOB_EVENT_FINALIZER = _K + "job-event-finalizer"
+
+UPGRADING_TAINT = _K + "upgrading"
+
+
+def ready(namespace: str, name: str) -> str:
+    """On a node: the kernel module is loaded in this boot, and plugins may run."""
+    return f"{_K}{namespace}.{name}.ready"
+
+
+def version_ready(namespace: str, name: str) -> str:
+    """On a node, along with ready. Its value is the loaded version."""
+    return f"{_K}{namespace}.{name}.version.ready"
+
+
+def plugin_ready(namespace: str, name: str, role: Role) -> str:
+    """On a node: a ready plugin Pod of that role is there."""
+    return f"{_K}{namespace}.{name}.{role}-ready"
+
+
+def plugin_target(namespace: str, name: str, role: Role) -> str:
+    """On a node: the plugin of that role should run there, or may not stop yet."""
+    return f"{_K}{namespace}.{name}.{role}-target"
+
+
+def version_module(namespace: str, name: str) -> str:
+    """On a node, set by its administrator. Its value is the version that the node should run."""
+    return f"{_K}version-module.{namespace}.{name}"
+
+
+def skip_upgrade(namespace: str, name: str) -> str:
+    """On a node, set by its administrator: a rolling upgrade leaves the node alone."""
+    return f"{_K}skip-upgrade.{namespace}.{name}"
+
+
+def version_worker_pod(namespace: str, name: str) -> str:
+    """On a node. Its value is the version cleared for loading."""
+    return f"{_B}version-worker-pod.{namespace}.{name}"
+
+
+def version_schedule_pod(namespace: str, name: str) -> str:
+    """On a node, a DaemonSet and its Pods. Its value is the version cleared for plugin Pods."""
+    return f"{_B}version-schedule-pod.{namespace}.{name}"
+
+
+def version_device_plugin(namespace: str, name: str) -> str:
+    """What older releases of the Go operator called version_schedule_pod."""
+    return f"{_B}version-device-plugin.{namespace}.{name}"
+
+
+def module_configured(namespace: str, name: str) -> str:
+    """On a NodeModulesConfig: the Module is in its spec."""
+    return f"{_B}{namespace}.{name}.module-configured"
+
+
+def module_in_use(namespace: str, name: str) -> str:
+    """On a NodeModulesConfig: the Module is in its spec or its status."""
+    return f"{_B}{namespace}.{name}.module-in-use"

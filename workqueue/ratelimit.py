@@ -1,0 +1,26 @@
+"""How long a failed key waits before its next try."""
+
+from collections.abc import Hashable
+
+BASE_SECONDS = 0.005
+MAX_SECONDS = 1000.0
+RATE = 10
+BURST = 100
+
+
+class RetryLimiter:
+    """The longer of a key's own exponential back-off and a bucket that all keys share."""
+
+    def __init__(self) -> None:
+        self._failures: dict[Hashable, int] = {}
+        self._next_token = float("-inf")
+
+    def delay(self, key: Hashable, now: float) -> float:
+        failures = self._failures.get(key, 0)
+        self._failures[key] = failures + 1
+        token = max(self._next_token, now - (BURST - 1) / RATE)
+        self._next_token = token + 1 / RATE
+        return max(min(BASE_SECONDS * (1 << min(failures, 32)), MAX_SECONDS), token - now)
+
+    def forget(self, key: Hashable) -> None:
+        self._failures.pop(key, None)
