@@ -1,1 +1,1 @@
-"""The program in worker Pods. It imports no Kubernetes client."""
+"""The program in a worker Pod: loads or unloads one Module's kernel modules on its node."""

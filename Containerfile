@@ -1,0 +1,54 @@
+# Targets: manager, worker, signer. BASE is any Debian-like image whose python3 is 3.11 or newer.
+ARG BASE=docker.io/library/debian:13-slim
+
+FROM ${BASE} AS python
+RUN apt-get update -q \
+ && apt-get install -qy --no-install-recommends python3 \
+ && apt-get clean && rm -rf /var/lib/apt/lists/*
+ENV PYTHONPATH=/opt/kmm PYTHONUNBUFFERED=1
+
+FROM python AS libraries
+RUN apt-get update -q && apt-get install -qy --no-install-recommends python3-pip
+ARG PIP_CERT
+ARG PIP_INDEX_URL
+COPY requirements.lock /
+RUN python3 -m pip install -q --no-cache-dir --require-hashes --only-binary :all: \
+    -r /requirements.lock --target /opt/kmm
+
+# Compiled here, since the containers cannot write and would compile again at every start.
+FROM python AS source
+COPY kmm /opt/kmm/kmm
+COPY controllers /opt/kmm/controllers
+COPY informers /opt/kmm/informers
+COPY workqueue /opt/kmm/workqueue
+RUN python3 -m compileall -q --invalidation-mode unchecked-hash /opt/kmm
+
+FROM ${BASE} AS kbuild
+RUN apt-get update -q \
+ && package=$(apt-cache depends "linux-headers-$(dpkg --print-architecture)" --recurse --important \
+    | grep -m1 '^linux-kbuild-') \
+ && apt-get download "$package" \
+ && dpkg-deb --extract linux-kbuild-*.deb /kbuild \
+ && cp /kbuild/usr/lib/linux-kbuild-*/scripts/sign-file /sign-file
+
+FROM ${BASE} AS signer
+RUN apt-get update -q \
+ && apt-get install -qy --no-install-recommends openssl \
+ && apt-get clean && rm -rf /var/lib/apt/lists/*
+COPY --from=kbuild /sign-file /usr/local/bin/sign-file
+
+# Every node pulls this one, so it holds only the two libraries that the worker imports.
+FROM python AS worker
+RUN apt-get update -q \
+ && apt-get install -qy --no-install-recommends kmod \
+ && apt-get clean && rm -rf /var/lib/apt/lists/*
+COPY --from=libraries /opt/kmm/msgspec /opt/kmm/msgspec
+COPY --from=libraries /opt/kmm/yaml /opt/kmm/yaml
+COPY --from=source /opt/kmm /opt/kmm
+ENTRYPOINT ["python3", "-m", "kmm.worker"]
+
+FROM python AS manager
+COPY --from=libraries /opt/kmm /opt/kmm
+COPY --from=source /opt/kmm /opt/kmm
+USER 65532:65532
+ENTRYPOINT ["python3", "-m", "kmm.manager"]
