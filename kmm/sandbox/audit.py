@@ -35,6 +35,7 @@ class Request(msgspec.Struct, frozen=True):
     uri: str = msgspec.field(name="requestURI")
     target: _Target = msgspec.field(name="objectRef", default=_Target())
     response: _Response = msgspec.field(name="responseStatus", default=_Response())
+    annotations: dict[str, str] = {}
 
     @property
     def is_write(self) -> bool:

@@ -1,0 +1,113 @@
+"""What goes wrong on the simulated nodes and in their registry, and for how long."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from typing import Literal, Self
+
+Kind = Literal[
+    "missing", "pull", "stall", "load", "unload", "hold", "slow-stop", "unready", "devices"
+]
+
+
+@dataclass(eq=False)
+class Fault:
+    """Lasts until `lift`, or to the end of a `with` block."""
+
+    faults: "Faults" = field(repr=False)
+    kind: Kind
+    image: str
+    node: str
+    message: str = ""
+    number: float = 0
+
+    def lift(self) -> None:
+        self.faults.remove(self)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.lift()
+
+
+class Faults:
+    """`image` and `node` are globs. Where two faults of a kind match, the newer one counts."""
+
+    def __init__(self, on_change: Callable[[], None]) -> None:
+        self.pushed: set[str] = set()
+        self._active: list[Fault] = []
+        self._on_change = on_change
+
+    def missing_image(self, image: str) -> Fault:
+        """The registry lacks the image until it is pushed. It has all others."""
+        self.pushed -= {pushed for pushed in set(self.pushed) if fnmatchcase(pushed, image)}
+        return self._add("missing", image, "*")
+
+    def push(self, image: str) -> None:
+        self.pushed.add(image)
+
+    def fail_pull(self, message: str, image: str = "*", node: str = "*") -> Fault:
+        return self._add("pull", image, node, message)
+
+    def stall_pull(self, image: str = "*", node: str = "*", seconds: float = math.inf) -> Fault:
+        return self._add("stall", image, node, number=seconds)
+
+    def fail_load(self, message: str, image: str = "*", node: str = "*") -> Fault:
+        return self._add("load", image, node, message)
+
+    def fail_unload(
+        self, message: str, image: str = "*", node: str = "*", module_gone: bool = False
+    ) -> Fault:
+        return self._add("unload", image, node, message, number=3 if module_gone else 1)
+
+    def hold_worker(self, action: str = "*", node: str = "*") -> Fault:
+        """Workers of that action (Load, Unload or Pull) that have not started stay Pending."""
+        return self._add("hold", action, node)
+
+    def slow_plugin_stop(
+        self, image: str = "*", node: str = "*", seconds: float = math.inf
+    ) -> Fault:
+        """A deleted plugin Pod keeps running. The image is the plugin's."""
+        return self._add("slow-stop", image, node, number=seconds)
+
+    def plugin_never_ready(self, image: str = "*", node: str = "*") -> Fault:
+        """The image is the plugin's, or the one that its kernel module was loaded from."""
+        return self._add("unready", image, node)
+
+    def device_count(self, count: int, image: str = "*", node: str = "*") -> Fault:
+        """The image is the plugin's, or the one that its kernel module was loaded from."""
+        return self._add("devices", image, node, number=count)
+
+    def find(self, kind: Kind, node: str, *images: str) -> Fault | None:
+        for fault in self._active[::-1]:
+            if (
+                fault.kind == kind
+                and fnmatchcase(node, fault.node)
+                and any(fnmatchcase(image, fault.image) for image in images)
+            ):
+                return fault
+        return None
+
+    def pull_error(self, node: str, image: str) -> str | None:
+        """Return why the pull fails, in containerd's words."""
+        cause = f'failed to pull and unpack image "{image}": failed to resolve reference "{image}"'
+        if fault := self.find("pull", node, image):
+            return f"{cause}: {fault.message}"
+        if self.find("missing", node, image) and image not in self.pushed:
+            return f"rpc error: code = NotFound desc = {cause}: {image}: not found"
+        return None
+
+    def remove(self, fault: Fault) -> None:
+        if fault in self._active:
+            self._active.remove(fault)
+            self._on_change()
+
+    def _add(
+        self, kind: Kind, image: str, node: str, message: str = "", number: float = 0
+    ) -> Fault:
+        fault = Fault(self, kind, image, node, message, number)
+        self._active.append(fault)
+        self._on_change()
+        return fault

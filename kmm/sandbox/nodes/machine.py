@@ -1,0 +1,68 @@
+"""The model of one node: its kernel, its images and its containers. No I/O."""
+
+import time
+import uuid
+from dataclasses import dataclass, field
+
+from informers.resource import Key
+from kmm.sandbox.nodes.podrun import Exit, PodRun
+
+
+@dataclass(frozen=True)
+class Happening:
+    node: str
+    what: str
+    """pull, load, unload, load-failed, unload-failed, plugin-start, plugin-stop, holder-start,
+    holder-stop, unprepare or boot."""
+    subject: Key | None = None
+    """The Module, or for a claim holder the Pod."""
+    detail: str = ""
+    """The image, or for a boot the kernel."""
+    time: float = field(default_factory=time.monotonic, repr=False)
+
+
+class Machine:
+    def __init__(self, name: str, kernel: str) -> None:
+        self.name = name
+        self.kernel = kernel
+        self.earlier_kernels: set[str] = set()
+        self.boot_id = str(uuid.uuid4())
+        self.loaded: dict[Key, str] = {}
+        """By Module: the image that its kernel module came from."""
+        self.unloaded_at: dict[Key, int] = {}
+        """By Module: the resource version of its last unloader, which dates the unload."""
+        self.drivers: dict[Key, str] = {}
+        """By Module: the DRA driver that last ran for it."""
+        self.pulled: set[str] = set()
+        self.runs: dict[str, PodRun] = {}
+        """By the Pod's UID."""
+        self.history: list[Happening] = []
+
+    def record(self, what: str, subject: Key | None, detail: str = "") -> None:
+        self.history.append(Happening(self.name, what, subject, detail))
+
+    def plugins(self) -> list[PodRun]:
+        return [run for run in self.runs.values() if run.pod.role and run.running]
+
+    def serves(self, drivers: frozenset[str]) -> bool:
+        return drivers <= {run.driver for run in self.plugins() if run.ready}
+
+    def holders(self, driver: str) -> list[PodRun]:
+        """Return the Pods for which the driver has prepared a device in this boot."""
+        return [
+            run
+            for run in self.runs.values()
+            if driver in run.prepared_by and run.prepared_in_boot == self.boot_id
+        ]
+
+    def boot(self, kernel: str) -> None:
+        self.earlier_kernels.add(self.kernel)
+        self.kernel = kernel
+        self.boot_id = str(uuid.uuid4())
+        self.loaded.clear()
+        for run in self.runs.values():
+            run.admitted = False
+            for container in run.containers:
+                if container.running:
+                    container.end(Exit(255, reason="Unknown"))
+        self.record("boot", None, kernel)

@@ -1,0 +1,134 @@
+"""One simulated node: its Node object, and what can be done to the machine."""
+
+import threading
+from collections.abc import Callable, Mapping
+
+from informers.resource import Key
+from kmm.api.core import NODES, Json, Node
+from kmm.sandbox.binaries import KUBERNETES_VERSION
+from kmm.sandbox.nodes.kubelet import Kubelet
+from kmm.sandbox.nodes.machine import Machine
+from kmm.sandbox.nodes.objects import PODS
+from kmm.sandbox.nodes.podrun import digest, timestamp
+from kmm.sandbox.nodes.programs import Programs
+from kmm.sandbox.processes import wait_for
+
+_RESOURCES = {"cpu": "64", "memory": "256Gi", "ephemeral-storage": "1Ti", "pods": "250"}
+_HEALTH_TAINTS = {"node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable"}
+
+
+class SimulatedNode(Machine):
+    """Registers itself. It has no address, so the API server never dials it."""
+
+    def __init__(
+        self,
+        programs: Programs,
+        wake: Callable[[str], None],
+        name: str,
+        kernel: str,
+        labels: Mapping[str, str],
+        spec: Json,
+        images: int,
+    ) -> None:
+        super().__init__(name, kernel)
+        self.is_up = True
+        self.lock = threading.RLock()
+        """Held while the kubelet works, so that nothing happens to the machine in mid-step."""
+        self._client = programs.client
+        self._wake = wake
+        self._since = timestamp()
+        standard = {
+            "kubernetes.io/hostname": name[:63].rstrip(".-"),
+            "kubernetes.io/os": "linux",
+            "kubernetes.io/arch": "amd64",
+        }
+        status = {"capacity": _RESOURCES, "images": [_image(index) for index in range(images)]}
+        body = {
+            "metadata": {"name": name, "labels": {**standard, **labels}},
+            "spec": spec,
+            "status": status | self._status(),
+        }
+        self._registered = self._client.create(NODES, body)
+        self.kubelet = Kubelet(programs, self, self._registered)
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def read(self) -> Node | None:
+        return self._client.get(NODES, Key("", self.name))
+
+    def heartbeat(self) -> None:
+        self._client.patch(
+            NODES, self._registered, {"status": self._status()}, status=True, if_unchanged=False
+        )
+
+    def down(self) -> None:
+        """Lose touch with the cluster. Its containers and its kernel stay as they are."""
+        with self.lock:
+            self._announce(up=False)
+            self.kubelet.report_unreachable()
+        self.wait_for_taints()
+
+    def up(self) -> None:
+        with self.lock:
+            self._announce(up=True)
+        self.wait_for_taints()
+
+    def reboot(self, kernel: str = "") -> None:
+        """Come up with a new boot ID and nothing loaded, also after `down`."""
+        with self.lock:
+            self.boot(kernel or self.kernel)
+            self._announce(up=True)
+        self.wait_for_taints()
+
+    def delete(self) -> None:
+        """Leave the cluster, and delete its Pods as the Pod collector would a minute later."""
+        with self.lock:
+            self.is_up = False
+            self._client.delete(NODES, self._registered)
+        for pod in self._client.list(PODS, fields=f"spec.nodeName={self.name}"):
+            self._client.delete(PODS, pod, force=True)
+
+    def wait_for_taints(self) -> None:
+        """Wait until the real node controller has tainted or untainted the node."""
+
+        def followed() -> bool:
+            node = self.read()
+            return not node or self.is_up != any(t.key in _HEALTH_TAINTS for t in node.spec.taints)
+
+        wait_for(f"the taints of {self.name} to follow its health", followed)
+
+    def _announce(self, *, up: bool) -> None:
+        self.is_up = up
+        self._since = timestamp()
+        self.heartbeat()
+        self._wake(self.name)
+
+    def _status(self) -> Json:
+        times = {"lastHeartbeatTime": timestamp(), "lastTransitionTime": self._since}
+        healthy = {
+            "MemoryPressure": ("False", "KubeletHasSufficientMemory"),
+            "DiskPressure": ("False", "KubeletHasNoDiskPressure"),
+            "PIDPressure": ("False", "KubeletHasSufficientPID"),
+            "Ready": ("True", "KubeletReady"),
+        }
+        lost = dict.fromkeys(healthy, ("Unknown", "NodeStatusUnknown"))
+        return {
+            "conditions": [
+                {"type": kind, "status": status, "reason": reason, **times}
+                for kind, (status, reason) in (healthy if self.is_up else lost).items()
+            ],
+            "nodeInfo": {
+                "bootID": self.boot_id,
+                "kernelVersion": self.kernel,
+                "kubeletVersion": f"v{KUBERNETES_VERSION}",
+                "containerRuntimeVersion": "simulated://0",
+                "operatingSystem": "linux",
+                "architecture": "amd64",
+            },
+        }
+
+
+def _image(index: int) -> Json:
+    name = f"registry.example.com/platform/workload-{index}"
+    return {"names": [f"{name}@sha256:{digest(name)}", f"{name}:v1.{index}.0"], "sizeBytes": 10**8}

@@ -1,0 +1,105 @@
+"""What each container would do if it ran."""
+
+import itertools
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+import yaml
+
+from informers.client import Client
+from kmm import labels
+from kmm.api.module import MODULES
+from kmm.sandbox.nodes import invariants
+from kmm.sandbox.nodes.faults import Faults
+from kmm.sandbox.nodes.machine import Machine
+from kmm.sandbox.nodes.objects import Container, Pod
+from kmm.sandbox.nodes.podrun import RUNNING, ContainerRun, Exit, Outcome, PodRun
+
+DEVICE_RESOURCE = "example.com/device"
+
+Hook = Callable[[Pod, Container], Outcome | None]
+"""Decides a container's outcome, or leaves it to the next. Asked again while it says RUNNING."""
+
+
+@dataclass
+class Programs:
+    client: Client
+    faults: Faults
+    hooks: list[Hook] = field(default_factory=list)
+    violations: list[str] = field(default_factory=list)
+
+    def accuse(self, machine: Machine, findings: Iterable[str]) -> None:
+        self.violations.extend([f"on {machine.name}, invariant {found}" for found in findings])
+
+    def outcome(self, machine: Machine, run: PodRun, container: ContainerRun) -> Outcome:
+        pod = run.pod
+        for hook in self.hooks[::-1]:
+            if outcome := hook(pod, container.spec):
+                return outcome
+        if container in run.init:
+            return Exit()
+        if pod.action in ("Load", "Unload"):
+            return self._work(machine, pod, container.last_exit)
+        if pod.role:
+            return RUNNING if container.running else self._start_plugin(machine, run)
+        if pod.module.name or labels.IMAGE_OWNER in pod.metadata.labels:
+            for image in _destinations(container.spec):
+                self.faults.push(image)
+            return Exit()
+        return RUNNING
+
+    def _work(self, machine: Machine, pod: Pod, last_exit: Exit | None) -> Exit:
+        config = yaml.safe_load(pod.metadata.annotations[labels.WORKER_CONFIG])
+        image, kernel = config["containerImage"], config["kernelVersion"]
+        if kernel.removesuffix("+") != machine.kernel.removesuffix("+"):
+            result = Exit(1, f"the image is for kernel {kernel}, not for {machine.kernel}")
+        elif pod.action == "Load":
+            result = self._load(machine, pod, image)
+        else:
+            result = self._unload(machine, pod, image)
+        if result.code and result != last_exit:
+            machine.record(f"{pod.action.lower()}-failed", pod.module, image)
+        return result
+
+    def _load(self, machine: Machine, pod: Pod, image: str) -> Exit:
+        if fault := self.faults.find("load", machine.name, image):
+            return Exit(1, fault.message)
+        self.accuse(machine, invariants.before_load(machine, pod.module, image))
+        # Like modprobe, succeed without a change if the module is there already.
+        if pod.module not in machine.loaded:
+            machine.loaded[pod.module] = image
+            machine.record("load", pod.module, image)
+        return Exit()
+
+    def _unload(self, machine: Machine, pod: Pod, image: str) -> Exit:
+        fault = self.faults.find("unload", machine.name, image)
+        result = Exit(int(fault.number), fault.message) if fault else Exit()
+        if result.code != 1 and pod.module in machine.loaded:
+            self.accuse(machine, invariants.before_unload(self.client, machine, pod))
+            machine.unloaded_at[pod.module] = int(pod.metadata.resource_version)
+            machine.record("unload", pod.module, machine.loaded.pop(pod.module))
+        return result
+
+    def _start_plugin(self, machine: Machine, run: PodRun) -> Outcome:
+        pod = run.pod
+        if labels.ready(*pod.module) in pod.spec.node_selector and pod.module not in machine.loaded:
+            return Exit(1, "the kernel module is not loaded")
+        if pod.role == "dra":
+            run.driver = pod.metadata.annotations.get(labels.DRA_DRIVER) or self._driver(pod)
+            machine.drivers[pod.module] = run.driver
+        else:
+            module = self.client.get(MODULES, pod.module)
+            named = module.spec.upgrade_policy.resource_names if module else ()
+            run.resources = named or (DEVICE_RESOURCE,)
+        self.accuse(machine, invariants.before_plugin_start(machine, pod))
+        machine.record("plugin-start", pod.module, pod.image)
+        return RUNNING
+
+    def _driver(self, pod: Pod) -> str:
+        module = self.client.get(MODULES, pod.module)
+        return module.spec.dra.driver_name if module and module.spec.dra else ""
+
+
+def _destinations(container: Container) -> list[str]:
+    words = [part for word in container.command + container.args for part in word.split("=", 1)]
+    return [value for flag, value in itertools.pairwise(words) if flag == "--destination"]

@@ -1,0 +1,214 @@
+"""The simulated nodes, with the test in the operator's place."""
+
+import json
+
+import pytest
+
+from kmm import labels
+from kmm.sandbox.nodes.fleet import KERNEL
+from kmm.sandbox.nodes.programs import DEVICE_RESOURCE
+from tests.harness import build
+from tests.harness.waiting import consistently, eventually
+
+NEW_IMAGE = "registry.example.com/gpu-kmod:v2"
+TOLERANT = {"operator": "Exists"}
+
+
+@pytest.fixture
+def cluster(idle_cluster):
+    return idle_cluster
+
+
+@pytest.fixture
+def node(cluster):
+    return cluster.add_node(labels={"plugin": "yes"})
+
+
+def config(image=build.IMAGE, kernel=KERNEL):
+    return {"kernelVersion": kernel, "containerImage": image, "insecurePull": False, "modprobe": {}}
+
+
+def start_worker(cluster, node, action, image=build.IMAGE, kernel=KERNEL):
+    metadata = {
+        "generateName": "worker-",
+        "labels": {labels.MODULE_NAME: "gpu", labels.WORKER_ACTION: action},
+        "annotations": {labels.WORKER_CONFIG: json.dumps(config(image, kernel))},
+        "finalizers": [labels.WORKER_FINALIZER],
+    }
+    spec = {
+        "nodeName": node.name,
+        "restartPolicy": "OnFailure",
+        "initContainers": [{"name": "image-extractor", "image": image}],
+        "containers": [{"name": "worker", "image": "worker:v1"}],
+    }
+    return cluster.create({"kind": "Pod", "metadata": metadata, "spec": spec})["metadata"]["name"]
+
+
+def status(cluster, name):
+    return cluster.get("Pod", name)["status"]
+
+
+def container(cluster, name, kind="containerStatuses"):
+    return status(cluster, name)[kind][0]
+
+
+def work(cluster, node, action, **arguments):
+    name = start_worker(cluster, node, action, **arguments)
+    eventually(lambda: status(cluster, name)["phase"] == "Succeeded")
+
+
+def start_plugin(cluster, role="dra", name="plugin"):
+    own = {labels.MODULE_NAME: "gpu", labels.ROLE: role, "name": name}
+    template = {
+        "metadata": {"labels": own, "annotations": {labels.DRA_DRIVER: build.DRIVER}},
+        "spec": build.pod(nodeSelector={"plugin": "yes"})["spec"],
+    }
+    spec = {"selector": {"matchLabels": own}, "template": template}
+    cluster.create({"kind": "DaemonSet", "metadata": {"name": name}, "spec": spec})
+    eventually(lambda: cluster.get("DaemonSet", name)["status"]["numberReady"])
+
+
+def start_holder(cluster):
+    start_plugin(cluster)
+    cluster.create({"kind": "DeviceClass", "metadata": {"name": build.DRIVER}, "spec": {}})
+    cluster.hold_device()
+
+
+def accused(cluster, text):
+    eventually(lambda: any(text in violation for violation in cluster.fleet.violations))
+    assert cluster.complaints()
+    cluster.fleet.violations.clear()
+
+
+def test_workers_change_the_kernel_and_a_reboot_empties_it(cluster, node):
+    work(cluster, node, "Load")
+    assert node.loaded == {cluster.key(): build.IMAGE}
+    work(cluster, node, "Unload")
+    assert not node.loaded
+    work(cluster, node, "Load")
+    before = node.read().status.node_info
+    node.reboot("6.9.0")
+    after = node.read().status.node_info
+    assert not node.loaded
+    assert (after.kernel_version, after.boot_id != before.boot_id) == ("6.9.0", True)
+
+    stale = start_worker(cluster, node, "Load")
+    eventually(lambda: KERNEL in container(cluster, stale)["lastState"]["terminated"]["message"])
+    assert not node.loaded
+
+
+def test_a_failing_worker_crash_loops_with_its_message_until_it_is_cured(cluster, node):
+    with cluster.faults.fail_load("Exec format error"):
+        name = start_worker(cluster, node, "Load")
+        eventually(
+            lambda: container(cluster, name)["state"]["waiting"]["reason"] == "CrashLoopBackOff"
+        )
+        last = container(cluster, name)["lastState"]["terminated"]
+        assert (last["exitCode"], last["message"]) == (1, "Exec format error")
+    eventually(lambda: status(cluster, name)["phase"] == "Succeeded")
+
+
+def test_a_missing_image_backs_off_until_it_is_pushed(cluster, node):
+    cluster.faults.missing_image(build.IMAGE)
+    name = start_worker(cluster, node, "Load")
+
+    def waiting():
+        return container(cluster, name, "initContainerStatuses")["state"]["waiting"]
+
+    eventually(lambda: waiting()["reason"] == "ImagePullBackOff")
+    assert "not found" in waiting()["message"]
+    builder = build.pod("build", restartPolicy="Never")
+    builder["metadata"]["labels"] = {labels.MODULE_NAME: "gpu"}
+    builder["spec"]["containers"][0]["args"] = [f"--destination={build.IMAGE}"]
+    cluster.create(builder)
+    eventually(lambda: node.loaded)
+
+
+def test_a_deleted_worker_reports_its_end_and_never_runs(cluster, node):
+    work(cluster, node, "Load")
+    with cluster.faults.hold_worker("Unload"):
+        name = start_worker(cluster, node, "Unload")
+        eventually(lambda: container(cluster, name))
+        cluster.delete("Pod", name)
+        eventually(lambda: cluster.get("Pod", name)["metadata"]["deletionGracePeriodSeconds"] == 0)
+    assert status(cluster, name)["phase"] == "Failed"
+    consistently(lambda: node.loaded, 0.5)
+
+
+def test_a_pod_whose_selector_does_not_match_is_rejected(cluster, node):
+    cluster.create(build.pod(nodeName=node.name, nodeSelector={"absent": ""}))
+    eventually(lambda: status(cluster, "app")["reason"] == "NodeAffinity")
+
+
+def test_a_device_plugin_offers_its_devices_while_it_runs(cluster, node):
+    cluster.faults.device_count(5)
+    start_plugin(cluster, "device-plugin")
+    assert node.read().status.allocatable[DEVICE_RESOURCE] == "5"
+    cluster.delete("DaemonSet", "plugin")
+    eventually(lambda: node.read().status.allocatable[DEVICE_RESOURCE] == "0")
+
+
+def test_a_node_that_is_down_is_tainted_and_runs_nothing(cluster, node):
+    node.down()
+    assert "node.kubernetes.io/unreachable" in {taint["key"] for taint in cluster.taints(node)}
+    start_worker(cluster, node, "Load")
+    consistently(lambda: not node.loaded, 0.5)
+    node.up()
+    eventually(lambda: node.loaded)
+
+
+def test_a_holder_cannot_leave_without_its_driver_whose_removal_is_a_violation(cluster, node):
+    start_holder(cluster)
+    cluster.label(node, {"plugin": None})
+    accused(cluster, "invariant 2: the DRA driver")
+    eventually(lambda: not cluster.list("ResourceSlice"))
+    cluster.delete("Pod", "holder")
+    eventually(lambda: container(cluster, "holder")["state"]["terminated"])
+    consistently(lambda: status(cluster, "holder")["phase"] == "Running", 1)
+    cluster.label(node, {"plugin": "yes"})
+    eventually(lambda: not cluster.get("Pod", "holder"))
+
+
+def test_restarting_a_driver_or_evicting_it_by_taint_is_no_violation(cluster, node):
+    start_holder(cluster)
+    cluster.patch(
+        "Pod", "holder", [{"op": "add", "path": "/spec/tolerations/-", "value": TOLERANT}]
+    )
+    [driver] = cluster.pods(labels=labels.ROLE)
+    cluster.delete("Pod", driver["metadata"]["name"])
+    eventually(lambda: [h.what for h in node.history].count("plugin-start") == 2)
+    cluster.taint(node, "broken", "NoExecute")
+    eventually(lambda: not node.plugins())
+    assert not cluster.fleet.violations
+
+
+def test_an_unload_under_a_plugin_a_holder_or_the_ready_label_is_a_violation(cluster, node):
+    work(cluster, node, "Load")
+    cluster.label(node, {labels.ready(*cluster.key()): ""})
+    start_holder(cluster)
+    work(cluster, node, "Unload")
+    assert [text.split("invariant ")[1][0] for text in cluster.fleet.violations] == ["1", "2", "3"]
+    cluster.fleet.violations.clear()
+
+
+def test_a_false_ready_label_and_a_load_over_another_image_are_violations(cluster, node):
+    cluster.label(node, {labels.ready(*cluster.key()): ""})
+    accused(cluster, "which is not loaded")
+    work(cluster, node, "Load")
+    work(cluster, node, "Load", image=NEW_IMAGE)
+    accused(cluster, "passes for loaded")
+
+
+def test_an_unload_before_the_replacement_is_pulled_is_a_violation(cluster, node):
+    work(cluster, node, "Load")
+    entry = {**cluster.key()._asdict(), "serviceAccountName": "", "config": config(NEW_IMAGE)}
+    spec = {"modules": [entry]}
+    cluster.create({"kind": "NodeModulesConfig", "metadata": {"name": node.name}, "spec": spec})
+    work(cluster, node, "Unload")
+    accused(cluster, "invariant 5")
+
+
+def test_two_plugins_of_one_module_are_a_violation(cluster, node):
+    start_plugin(cluster)
+    start_plugin(cluster, name="twin")
+    accused(cluster, "two plugin Pods")
