@@ -1,0 +1,52 @@
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: {{ .Values.namePrefix }}modules
+  labels: {{- include "kmm.labels" . | nindent 4 }}
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [kmm.sigs.x-k8s.io]
+        apiVersions: [v1beta1]
+        resources: [modules]
+        operations: [CREATE, UPDATE]
+  matchConditions:
+    # A Module stored before a rule existed must still lose its finalizer.
+    - name: spec-changed
+      expression: oldObject == null || object.?spec != oldObject.?spec
+  {{- .Files.Get "files/module-rules.yaml" | nindent 2 }}
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: {{ .Values.namePrefix }}namespaces
+  labels: {{- include "kmm.labels" . | nindent 4 }}
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    objectSelector:
+      matchExpressions:
+        - {key: kmm.node.k8s.io/contains-modules, operator: Exists}
+    resourceRules:
+      - apiGroups: [""]
+        apiVersions: [v1]
+        resources: [namespaces]
+        operations: [DELETE]
+  validations:
+    - expression: has(oldObject.metadata.deletionTimestamp)
+      reason: Forbidden
+      messageExpression: >-
+        'the namespace holds Modules, whose unloading needs Pods in it; delete them first with: '
+        + 'kubectl delete modules.kmm.sigs.x-k8s.io --all -n ' + oldObject.metadata.name
+{{- range list "modules" "namespaces" }}
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: {{ $.Values.namePrefix }}{{ . }}
+  labels: {{- include "kmm.labels" $ | nindent 4 }}
+spec:
+  policyName: {{ $.Values.namePrefix }}{{ . }}
+  validationActions: [Deny]
+{{- end }}

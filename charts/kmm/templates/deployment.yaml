@@ -1,0 +1,109 @@
+{{- $controller := .Values.controller }}
+{{- $config := include "kmm.config" . }}
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: {{ .Values.namePrefix }}controller
+  namespace: {{ .Release.Namespace | quote }}
+  labels:
+    control-plane: controller
+    {{- include "kmm.labels" . | nindent 4 }}
+spec:
+  replicas: {{ $controller.replicas }}
+  selector:
+    matchLabels: {{- include "kmm.selector" . | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- include "kmm.selector" . | nindent 8 }}
+      annotations:
+        checksum/config: {{ sha256sum $config | quote }}
+    spec:
+      serviceAccountName: {{ .Values.namePrefix }}controller
+      {{- with $controller.imagePullSecrets }}
+      imagePullSecrets: {{- toYaml . | nindent 8 }}
+      {{- end }}
+      # The manager gives its reconcilers 30 s to stop, then releases the Lease.
+      terminationGracePeriodSeconds: 40
+      securityContext:
+        runAsNonRoot: true
+        seccompProfile: {type: RuntimeDefault}
+      # Control-plane nodes seldom need a driver that the manager would have to load first.
+      tolerations:
+        - {key: node-role.kubernetes.io/control-plane, operator: Exists, effect: NoSchedule}
+        - {key: node-role.kubernetes.io/master, operator: Exists, effect: NoSchedule}
+      affinity:
+        nodeAffinity:
+          preferredDuringSchedulingIgnoredDuringExecution:
+            - weight: 1
+              preference:
+                matchExpressions:
+                  - {key: node-role.kubernetes.io/control-plane, operator: Exists}
+      {{- if gt (int $controller.replicas) 1 }}
+      topologySpreadConstraints:
+        {{- range list "kubernetes.io/hostname" "topology.kubernetes.io/zone" }}
+        - topologyKey: {{ . }}
+          maxSkew: 1
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels: {{- include "kmm.selector" $ | nindent 14 }}
+        {{- end }}
+      {{- end }}
+      containers:
+        - name: manager
+          image: {{ $controller.image | quote }}
+          {{- with $controller.imagePullPolicy }}
+          imagePullPolicy: {{ . }}
+          {{- end }}
+          args: ["--config={{ $controller.managerConfig }}"]
+          env:
+            - name: OPERATOR_NAMESPACE
+              valueFrom:
+                fieldRef: {fieldPath: metadata.namespace}
+            - name: RELATED_IMAGE_BUILD
+              value: {{ $controller.buildImage | quote }}
+            - name: RELATED_IMAGE_SIGN
+              value: {{ $controller.signerImage | quote }}
+            - name: RELATED_IMAGE_WORKER
+              value: {{ $controller.workerImage | quote }}
+          ports:
+            - name: probes
+              containerPort: {{ fromYaml $config | dig "healthProbeBindAddress" ":8081" | toString | splitList ":" | last }}
+            {{- with include "kmm.metricsPort" . }}
+            - name: https
+              containerPort: {{ . }}
+            {{- end }}
+          livenessProbe:
+            httpGet: {path: /healthz, port: probes}
+            initialDelaySeconds: 15
+            periodSeconds: 20
+            timeoutSeconds: 10
+          readinessProbe:
+            httpGet: {path: /readyz, port: probes}
+            periodSeconds: 10
+            timeoutSeconds: 10
+          resources: {{- toYaml $controller.resources | nindent 12 }}
+          terminationMessagePolicy: FallbackToLogsOnError
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+          volumeMounts:
+            - {name: tmp, mountPath: /tmp}
+      volumes:
+        # Python's ssl module reads certificates only from files.
+        - name: tmp
+          emptyDir: {medium: Memory, sizeLimit: 16Mi}
+{{- if gt (int $controller.replicas) 1 }}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: {{ .Values.namePrefix }}controller
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "kmm.labels" . | nindent 4 }}
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels: {{- include "kmm.selector" . | nindent 6 }}
+{{- end }}

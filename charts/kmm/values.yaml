@@ -1,0 +1,41 @@
+# Starts the name of everything but the CRDs.
+namePrefix: kmm-operator-
+
+# On everything but the CRDs, and in the Deployment's selector, which cannot change once installed.
+labels:
+  app.kubernetes.io/component: kmm
+  app.kubernetes.io/name: kmm
+  app.kubernetes.io/part-of: kmm
+
+crds:
+  enabled: true
+
+controller:
+  # `make image` builds these three. Push them to a registry that your nodes can reach.
+  image: localhost/kmm-manager:0.1.0
+  workerImage: localhost/kmm-worker:0.1.0
+  signerImage: localhost/kmm-signer:0.1.0
+  buildImage: gcr.io/kaniko-project/executor:latest
+  imagePullPolicy: ""
+  # For the manager's image, as in a Pod.
+  imagePullSecrets: []
+  replicas: 1
+  resources:
+    requests:
+      cpu: 50m
+      memory: 128Mi
+    limits:
+      memory: 512Mi
+  # The ConfigMap that the manager reads.
+  managerConfig: kmm-operator-manager-config
+  # Its settings. While this is empty the chart leaves that ConfigMap to you.
+  config: {}
+
+monitoring:
+  # These two need the Prometheus Operator's CRDs.
+  serviceMonitor: false
+  alerts: false
+  # A ConfigMap for Grafana's dashboard sidecar.
+  dashboard: false
+  # Added to those three, for the selectors of your Prometheus and Grafana.
+  labels: {}

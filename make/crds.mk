@@ -1,0 +1,4 @@
+.PHONY: crds
+
+crds: $(INSTALLED)
+	$(BIN)/python -m kmm.crds
