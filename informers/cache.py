@@ -15,7 +15,7 @@ class Cache:
         """Whoever owns the cache runs each of these in a thread."""
 
     def watch(self, resource: Resource[T], *, labels: str = "") -> Store[T]:
-        store = Store(resource)
-        self.reflectors.append(Reflector(self._client, store, labels=labels))
+        store = Store(resource, labels)
+        self.reflectors.append(Reflector(self._client, store))
         self._client.stores.setdefault(resource.kind, []).append(store)
         return store

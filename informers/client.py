@@ -13,7 +13,7 @@ from informers.transport import ApiError, Transport
 
 log = structlog.get_logger()
 
-PAGE = 500
+PAGE = 200
 MERGE_PATCH = "application/merge-patch+json"
 JSON_PATCH = "application/json-patch+json"
 
@@ -107,7 +107,7 @@ class Client:
             yield page
             if not page.metadata.token:
                 return
-            query = {**query, "resourceVersion": "", "continue": page.metadata.token}
+            query = {**query, "continue": page.metadata.token}
 
     def list(
         self, resource: Resource[T], namespace: str = "", *, labels: str = "", fields: str = ""

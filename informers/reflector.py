@@ -12,7 +12,7 @@ import structlog
 import urllib3
 from prometheus_client import Counter
 
-from informers.client import Client, NotServedError, decode_or_report
+from informers.client import PAGE, Client, NotServedError, decode_or_report
 from informers.resource import Partial, T
 from informers.store import Store
 from informers.transport import ApiError, status_error
@@ -53,19 +53,17 @@ class Reflector(Generic[T]):
         client: Client,
         store: Store[T],
         *,
-        labels: str = "",
         namespace: str = "",
         silence: float = SILENCE_SECONDS,
     ) -> None:
         self.store = store
         self._client = client
         self._resource = store.resource
-        self._labels = labels
         self._namespace = namespace
         self._silence = silence
         self._stopped = threading.Event()
         self._stream: urllib3.BaseHTTPResponse | None = None
-        self._version = "0"
+        self._version = ""
         self._listed_as = ""
         """The API version of the last list; empty when a list is due."""
 
@@ -76,11 +74,11 @@ class Reflector(Generic[T]):
             try:
                 served = self._client.version(self._resource, rediscover=True)
                 if served != self._listed_as:
-                    self._relist()
+                    self._version = self._list()
                     self._listed_as = served
                 self._watch()
                 RESTARTS.labels(self._resource.kind, "closed").inc()
-            except ApiError as error:
+            except (ApiError, msgspec.DecodeError) as error:
                 if not self._stopped.is_set():
                     self._stopped.wait(self._recover(error, backoff))
             if time.monotonic() > resync_at:
@@ -96,69 +94,71 @@ class Reflector(Generic[T]):
     def catch_up(self) -> None:
         """Return once the store holds all that the server held at the call."""
         with suppress(NotServedError):
-            self._list("", rewind=False)
+            self._list()
 
-    def _recover(self, error: ApiError, backoff: Backoff) -> float:
+    def _recover(self, error: Exception, backoff: Backoff) -> float:
         """Decide whether to list again, and return how long to wait first."""
         if isinstance(error, NotServedError):
-            self.store.replace((), self._version, (), rewind=True)
+            self.store.replace((), self.store.version, (), rewind=True)
             self._listed_as = ""
             return UNSERVED_SECONDS
         log.warning("watch failed", kind=self._resource.kind, error=str(error))
-        RESTARTS.labels(self._resource.kind, "expired" if error.code == 410 else "error").inc()
-        if error.code not in (0, 429):
+        code = error.code if isinstance(error, ApiError) else None
+        RESTARTS.labels(self._resource.kind, "expired" if code == 410 else "error").inc()
+        if code not in (0, 429):
             self._listed_as = ""
-        if error.code == 404 and not self.store.synced.is_set():
+        if code == 404 and not self.store.synced.is_set():
             return UNSERVED_SECONDS
         return backoff.next(time.monotonic())
 
-    def _relist(self) -> None:
-        try:
-            self._version = self._list(self._version, rewind=False)
-        except ApiError as error:
-            too_new = "too large resource version" in str(error).lower()
-            if error.code != 410 and not too_new:
-                raise
-            self._version = self._list("", rewind=too_new, paged=False)
+    def _list(self) -> str:
+        """Replace the store's content, and return the version to watch from.
 
-    def _list(self, version: str, *, rewind: bool, paged: bool = True) -> str:
-        query: dict[str, object] = {"labelSelector": self._labels, "resourceVersion": version}
-        # With a limit, the server would take the version as exact, not as "at least".
-        if not paged or version not in ("", "0"):
-            query["limit"] = 0
+        A list that names no version is up to date and comes in pages. One at "0" or at the last
+        version seen may be stale, and comes whole.
+        """
+        try:
+            return self._list_in_pages(PAGE)
+        except ApiError as error:
+            if error.code != 410:
+                raise
+            return self._list_in_pages(0)  # The token for the next page expired.
+
+    def _list_in_pages(self, size: int) -> str:
+        known = self.store.version
+        query = {"labelSelector": self.store.labels, "limit": size}
         objects, unreadable = [], set()
         for page in self._client.pages(self._resource, self._namespace, query):
-            version = page.metadata.version
             for raw in page.items or ():
                 if obj := decode_or_report(self._resource, raw):
-                    objects.append(obj)
+                    # Keeping what we already hold spares a second copy of the whole cache.
+                    stored = self.store.get(obj.metadata.key)
+                    objects.append(stored if stored and stored == obj else obj)
                 else:
                     unreadable.add(msgspec.json.decode(raw, type=Partial).metadata.key)
-        self.store.replace(objects, version, unreadable, rewind=rewind)
-        return version
+        version = int(page.metadata.version)
+        self.store.replace(objects, version, unreadable, rewind=version < known)
+        return page.metadata.version
 
     def _watch(self) -> None:
         started, heard = time.monotonic(), False
         for line in self._lines():
             heard = True
-            try:
-                self._apply(_decode_event(line))
-            except msgspec.DecodeError as error:
-                raise ApiError(502, f"unreadable watch event: {error}") from error
+            self._apply(_decode_event(line))
         if not heard and time.monotonic() - started < 1:
             raise ApiError(502, "the watch ended at once")
 
     def _apply(self, event: _Event) -> None:
         if event.type == "ERROR":
             raise status_error(event.object)
-        deleted = event.type == "DELETED"
-        if event.type != "BOOKMARK" and (obj := decode_or_report(self._resource, event.object)):
-            self.store.observe(obj, deleted=deleted)
+        changed = event.type in ("ADDED", "MODIFIED")
+        if changed and (obj := decode_or_report(self._resource, event.object)):
+            self.store.observe(obj)
             self._version = obj.metadata.resource_version
             return
         meta = msgspec.json.decode(event.object, type=Partial).metadata
-        if deleted:
-            self.store.deleted_by_us(meta)
+        if event.type == "DELETED":
+            self.store.observe_deletion(meta)
         self._version = meta.resource_version
 
     def _lines(self) -> Iterator[bytes]:
@@ -167,7 +167,7 @@ class Reflector(Generic[T]):
             "allowWatchBookmarks": "true",
             "timeoutSeconds": random.randrange(300, 600),
             "resourceVersion": self._version,
-            "labelSelector": self._labels,
+            "labelSelector": self.store.labels,
         }
         path = self._client.path(self._resource, self._namespace)
         stream = self._stream = self._client.transport.request(

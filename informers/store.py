@@ -12,6 +12,7 @@ from typing import Any, Generic, TypeVar
 from msgspec.structs import replace
 
 from informers.resource import Key, Meta, Resource, T
+from informers.selector import matcher
 
 K = TypeVar("K", bound=Hashable)
 
@@ -52,17 +53,20 @@ class Index(Generic[K, T]):
 
 
 class Store(Generic[T]):
-    def __init__(self, resource: Resource[T]) -> None:
+    def __init__(self, resource: Resource[T], labels: str = "") -> None:
         self.resource = resource
+        self.labels = labels
+        self.version = 0
+        """The resource version up to which the server has told us everything."""
         self.synced = threading.Event()
         """Set once the whole first list is in."""
         self._lock = threading.Lock()
         self._objects: dict[Key, T] = {}
         self._indexes: list[Index[Any, T]] = []
         self._subscribers: list[Subscriber[T]] = []
-        self._version = 0
-        # UIDs that we deleted, until the watch has caught up with that.
-        self._buried: set[str] = set()
+        self._selects = matcher(labels)
+        # What we deleted, by UID and with its last version, until the watch has caught up.
+        self._buried: dict[str, int] = {}
 
     def get(self, key: Key) -> T | None:
         with self._lock:
@@ -95,57 +99,65 @@ class Store(Generic[T]):
                     subscriber(None, obj)
 
     def replace(
-        self, objects: Iterable[T], version: str, unreadable: Collection[Key], *, rewind: bool
+        self, objects: Iterable[T], version: int, unreadable: Collection[Key], *, rewind: bool
     ) -> None:
         """Take in a whole list. One older than the cache counts only with rewind.
 
         That is for a server whose storage was restored: nothing that we hold is newer then.
         """
+        listed = {obj.metadata.key: obj for obj in objects}
         with self._lock:
-            restored = int(version) < self._version
-            if restored and not rewind:
+            if version < self.version and not rewind:
                 return
-            self._version = int(version)
-            listed = {obj.metadata.key: obj for obj in objects}
-            self._buried &= set() if restored else {obj.metadata.uid for obj in listed.values()}
+            self.version = version
+            alive = {obj.metadata.uid for obj in listed.values()} if self._buried else ()
+            self._buried = {
+                uid: seen
+                for uid, seen in self._buried.items()
+                if not rewind and (uid in alive or seen > version)
+            }
             for key in [*listed, *(self._objects.keys() - listed.keys())]:
                 new = listed.get(key)
                 if key in unreadable or (new and new.metadata.uid in self._buried):
                     continue
-                if restored or self._stored_version(key) <= self._version:
+                if rewind or self._stored_version(key) <= version:
                     self._set(key, new)
         self.synced.set()
 
-    def observe(self, obj: T, *, deleted: bool) -> None:
-        """Take in a watch event."""
+    def observe(self, obj: T) -> None:
+        """Take in a watch's word that an object was added or changed."""
         meta = obj.metadata
         version = int(meta.resource_version)
         with self._lock:
-            # Equal only for the several events that one change of the storage can cause.
-            if version < self._version:
-                return
-            self._version = version
-            if meta.uid in self._buried:
-                if deleted:
-                    self._buried.remove(meta.uid)
-            elif deleted:
+            if version > self.version:
+                self.version = version
+                if meta.uid not in self._buried and version > self._stored_version(meta.key):
+                    self._set(meta.key, obj)
+
+    def observe_deletion(self, meta: Meta) -> None:
+        version = int(meta.resource_version)
+        with self._lock:
+            self._buried.pop(meta.uid, None)
+            if version >= self.version:
+                self.version = version
                 if version >= self._stored_version(meta.key):
                     self._set(meta.key, None)
-            elif version > self._stored_version(meta.key):
-                self._set(meta.key, obj)
 
     def written_by_us(self, obj: T) -> None:
         meta = obj.metadata
         with self._lock:
-            newest = max(self._version, self._stored_version(meta.key))
-            if int(meta.resource_version) > newest and meta.uid not in self._buried:
+            stored = self._objects.get(meta.key)
+            # The watch would never take out an object that it has never selected.
+            watched = (stored and stored.metadata.uid == meta.uid) or self._selects(meta.labels)
+            newest = max(self.version, self._stored_version(meta.key))
+            if watched and int(meta.resource_version) > newest and meta.uid not in self._buried:
                 self._set(meta.key, obj)
 
     def deleted_by_us(self, meta: Meta) -> None:
         with self._lock:
             stored = self._objects.get(meta.key)
             if stored is not None and stored.metadata.uid == meta.uid:
-                self._buried.add(meta.uid)
+                self._buried[meta.uid] = self._stored_version(meta.key)
                 self._set(meta.key, None)
 
     def _stored_version(self, key: Key) -> int:
@@ -158,9 +170,10 @@ class Store(Generic[T]):
             self._objects.pop(key, None)
         else:
             self._objects[key] = new
+        same = _same(old, new)
         for index in self._indexes:
-            index.move(key, old, new)
-        if not _same(old, new):
+            index.move(key, None if same else old, new)
+        if not same:
             for subscriber in self._subscribers:
                 subscriber(old, new)
 

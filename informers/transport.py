@@ -4,7 +4,6 @@ import os
 import threading
 import time
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlencode
@@ -145,8 +144,8 @@ class Transport:
     def _authorization(self) -> dict[str, str]:
         with self._token_lock:
             if time.monotonic() >= self._token_expiry:
-                with suppress(KeyError):  # A client certificate needs no header.
-                    bearer = self._settings.auth_settings()["BearerToken"]["value"]
-                    self._token = {"Authorization": bearer}
+                # A client certificate needs no header.
+                if bearer := self._settings.auth_settings().get("BearerToken"):
+                    self._token = {"Authorization": str(bearer["value"])}
                 self._token_expiry = time.monotonic() + TOKEN_SECONDS
             return self._token

@@ -136,10 +136,12 @@ class Controller(Generic[K]):
         causes = error.exceptions if isinstance(error, ExceptionGroup) else (error,)
         if isinstance(error, TerminalError):
             TERMINAL.labels(self.name).inc()
+            self.queue.forget(key)
         else:
             self.queue.retry(key)
         # A conflict means that the cache is behind, which is routine.
         if self._stopping or all(isinstance(c, ApiError) and c.code == 409 for c in causes):
+            log.debug("trying again", error="; ".join(map(str, causes)))
             return "requeue"
         ERRORS.labels(self.name).inc()
         if all(isinstance(cause, ApiError | TerminalError) for cause in causes):

@@ -1,0 +1,88 @@
+"""The operator's process."""
+
+import argparse
+import gc
+import os
+from collections.abc import Iterator
+
+import structlog
+from kubernetes.client import Configuration
+
+from controllers.runtime.election import Elector
+from controllers.runtime.events import Recorder
+from controllers.runtime.manager import Manager
+from informers.cache import Cache
+from informers.client import Client
+from informers.resource import Key, Meta, Resource, Value
+from informers.throttle import Throttle
+from informers.transport import ApiError, Transport, credentials
+from kmm.manager import logs, servers, wiring
+from kmm.manager.access import Gate
+from kmm.manager.config import CONFIG_KEY, DEFAULT_NAMESPACE, Config, address, parse
+
+log = structlog.get_logger()
+
+
+class _ConfigMap(Value, frozen=True):
+    metadata: Meta
+    data: dict[str, str] = {}
+
+
+_CONFIG_MAPS = Resource("", ("v1",), "ConfigMap", "configmaps", _ConfigMap)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser("python -m kmm.manager", description="Run the KMM operator.")
+    parser.add_argument(
+        "--config", metavar="NAME", help="a ConfigMap in $OPERATOR_NAMESPACE with the settings"
+    )
+    arguments = parser.parse_args()
+    logs.configure()
+    try:
+        manager = _assemble(arguments.config)
+    except (ApiError, OSError) as error:
+        log.critical("cannot start", error=str(error))
+        return 1
+    gc.freeze()  # What was imported stays, so the collector need not walk it again and again.
+    return manager.run()
+
+
+def _assemble(config_name: str | None) -> Manager:
+    namespace = os.environ.get("OPERATOR_NAMESPACE") or DEFAULT_NAMESPACE
+    account = credentials()
+    # Apart from the reconcilers' client, so that their backlog delays no renewal of the Lease.
+    direct = Client(Transport(account, timeout=5))
+    config = _read_config(direct, Key(namespace, config_name)) if config_name else Config()
+    client = Client(Transport(account, Throttle(config.qps, config.burst)))
+    cache, recorder = Cache(client), Recorder(client)
+    controllers = wiring.controllers(cache, client, recorder, config.settings(os.environ))
+    elector = Elector(direct, Key(namespace, config.lease)) if config.election else None
+    manager = Manager(client.transport, cache, recorder, controllers, elector)
+    for server in _listen(config, account):
+        manager.spawn("server", server.serve_forever)
+    return manager
+
+
+def _read_config(client: Client, key: Key) -> Config:
+    found = client.get(_CONFIG_MAPS, key)
+    if found is None or CONFIG_KEY not in found.data:
+        log.warning(f"no {CONFIG_KEY} found: using the defaults", config_map=str(key))
+        return Config()
+    config, problems = parse(found.data[CONFIG_KEY])
+    for problem in problems:
+        log.error("ignoring a wrong setting", config_map=str(key), error=problem)
+    return config
+
+
+def _listen(config: Config, account: Configuration) -> Iterator[servers.Server]:
+    setting = "healthProbeBindAddress"
+    try:
+        if where := address(config.probe_address):
+            yield servers.Server(where, servers.probes())
+        setting = "metrics.bindAddress"
+        if where := address(config.metrics_address):
+            gate = Gate(Transport(account, timeout=5)) if config.metrics_auth else None
+            tls = servers.self_signed_tls() if config.metrics_tls else None
+            yield servers.Server(where, servers.metrics(gate), tls)
+    except OSError as error:
+        raise OSError(f"{setting}: cannot listen on {where}: {error.strerror}") from error
