@@ -67,11 +67,11 @@ class Node(Value, frozen=True):
 
     @property
     def up_since(self) -> str | None:
-        """When the node last became ready; None while it is not."""
+        """When the node last became ready; None while it is known to be down."""
         for condition in self.status.conditions:
-            if condition.type == "Ready" and condition.status == "True":
-                return condition.last_transition_time or ""
-        return None
+            if condition.type == "Ready":
+                return condition.last_transition_time or "" if condition.status == "True" else None
+        return ""
 
 
 class Waiting(Value, frozen=True):

@@ -1,0 +1,14 @@
+"""What the manager's configuration and environment tell the reconcilers."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Settings:
+    worker_image: str
+    build_image: str
+    sign_image: str
+    run_as_user: int | None
+    se_linux_type: str
+    firmware_host_path: str
+    gc_delay: float

@@ -1,0 +1,81 @@
+"""Which driver a selected node should have, by the Module's upgrade strategy."""
+
+from dataclasses import dataclass
+
+from kmm import labels
+from kmm.api.nmc import Entry
+from kmm.rules import pods
+from kmm.rules.intent import Intent, same_driver
+from kmm.rules.verdict import Reason, State, View
+
+
+@dataclass(frozen=True, slots=True)
+class Choice:
+    entry: Entry | None = None
+    reason: Reason | None = None
+    """Why that is not the driver in the spec."""
+    upcoming: Entry | None = None
+    """What a rollout will ask for next: to be pulled, and no more."""
+
+
+def choose(intent: Intent, view: View, loaded: Entry | None) -> Choice:
+    kernel = view.node.kernel
+    had = loaded or view.wanted or view.recorded
+    if intent.frozen:
+        return Choice(view.wanted and intent.retained(view.wanted, kernel))
+    if intent.snapshot is None:
+        return Choice()
+    current = intent.current(kernel)
+    kept = had and intent.retained(had, kernel)
+    unmapped = (
+        State.NO_KERNEL_MAPPING,
+        f"no kernel mapping matches {kernel or 'an unknown kernel'}",
+    )
+
+    version = intent.spec.version
+    if version and intent.strategy == "Manual":
+        label = labels.version_module(*intent.key)
+        asked = view.node.metadata.labels.get(label)
+        if asked != version:
+            now = f"is {asked}, not" if asked else "is not set to"
+            waiting = (State.WAITING_FOR_VERSION_LABEL, f"the label {label} {now} {version}")
+            if asked and had and not kept:
+                return Choice(None, (unmapped[0], f"{unmapped[1]} in version {had.version}"))
+            return Choice(kept if asked else None, waiting)
+    if current is None:
+        # Losing its mapping is no reason to take a working driver away.
+        return Choice(kept, unmapped)
+    if intent.strategy == "Rolling":
+        return _rolling(intent, view, loaded, current, kept)
+    return Choice(current)
+
+
+def _rolling(
+    intent: Intent, view: View, loaded: Entry | None, current: Entry, kept: Entry | None
+) -> Choice:
+    node, rollout = view.node, intent.rollout
+    # Until the rollout has seen the latest edit, what it says is about another driver.
+    abreast = rollout is not None and rollout.revision == current.revision
+    upgrade = intent.upgrades.get(node.metadata.name)
+    if upgrade and upgrade.phase in ("Reloading", "Verifying"):
+        if upgrade.rolling_back:
+            return Choice(intent.retained(upgrade.previous, node.kernel) or kept)
+        if abreast:
+            return Choice(current)
+        return Choice(view.wanted and intent.retained(view.wanted, node.kernel))
+
+    # A node with no working driver has nothing to lose by taking the best there is.
+    failing = any(each.action == "Load" and pods.trouble(each.pod) for each in view.workers)
+    if kept is None or (loaded is None and failing and upgrade is None):
+        failure = rollout.failure if rollout and abreast else None
+        kept = (failure and intent.revision(failure.last_good_revision, node.kernel)) or current
+    if same_driver(kept, current):
+        return Choice(current)
+    if labels.skip_upgrade(*intent.key) in node.metadata.labels and not upgrade:
+        return Choice(
+            kept, (State.OPTED_OUT, f"it has the label {labels.skip_upgrade(*intent.key)}")
+        )
+    coming = upgrade and upgrade.phase != "Done" and not upgrade.rolling_back and abreast
+    return Choice(
+        kept, (State.WAITING_FOR_TURN, "it runs an earlier revision"), current if coming else None
+    )

@@ -1,0 +1,94 @@
+"""A Module's labels on a node: they are what starts and stops its plugin there."""
+
+from dataclasses import dataclass
+
+from informers.resource import Key
+from kmm import labels
+from kmm.rules import names, pods, taints
+from kmm.rules.intent import Intent
+from kmm.rules.verdict import Verdict, View
+
+
+@dataclass(frozen=True, slots=True)
+class LabelChanges:
+    labels: dict[str, str | None]
+    held: bool = False
+    """The DRA driver should stop, but stays for the holders of its devices."""
+    stops_driver: bool = False
+
+
+def serves_here(module: Key, have: dict[str, str]) -> bool:
+    return any(labels.plugin_target(*module, role) in have for role in names.ROLES)
+
+
+def label_changes(
+    intent: Intent,
+    view: View,
+    verdict: Verdict,
+    *,
+    ready: bool,
+    serving: bool,
+    announced: bool,
+    rebooted: bool,
+) -> LabelChanges:
+    """Work out the changes. The plugin is serving if it should run, announced if it will."""
+    key, have = intent.key, view.node.metadata.labels
+    loaded, wanted = verdict.loaded, verdict.wanted
+    ready_label, dra_target = labels.ready(*key), labels.plugin_target(*key, "dra")
+    version = loaded.version if loaded and ready else ""
+    cleared = version if ready else wanted.version if wanted and not verdict.leaving else ""
+
+    gates: dict[str, str | None] = {
+        ready_label: "" if ready else None,
+        labels.version_ready(*key): version or None,
+        labels.version_schedule_pod(*key): cleared or None,
+        labels.plugin_target(*key, "dra"): None,
+        labels.plugin_target(*key, "device-plugin"): None,
+    }
+    if have.get(labels.version_ready(*key)) == "":
+        del gates[labels.version_ready(*key)]  # It is the ready of a Module named <name>.version.
+    if have.get(ready_label) and not ready:
+        del gates[ready_label]  # And the other way round.
+    if have.get(labels.version_device_plugin(*key), cleared) != cleared:
+        gates[labels.version_device_plugin(*key)] = None
+    if intent.role and (serving or (announced and _all_wait_for(ready_label, intent))):
+        gates[labels.plugin_target(*key, intent.role)] = ""
+
+    drivers = [pod for pod in view.plugins if pods.role_of(pod.metadata) == "dra"]
+    running = any(not pod.metadata.deleting and not pod.finished for pod in drivers)
+    withdraws = any(label in have and have[label] != value for label, value in gates.items())
+    unwanted = running and not (serving and intent.role == "dra")
+    stops_driver = (
+        not rebooted
+        and (withdraws or unwanted)
+        and (running or (dra_target in have and _driver_returns(intent, view)))
+    )
+    held = stops_driver and bool(view.holders)
+    if held:
+        gates = {dra_target: ""}
+
+    gates[labels.version_worker_pod(*key)] = (wanted and wanted.version) or None
+    if intent.module and intent.strategy != "Manual" and not intent.frozen:
+        # Without it, going back to Manual would unload every node.
+        runs = loaded if loaded and not intent.gone else wanted
+        gates[labels.version_module(*key)] = (runs and runs.version) or None
+    changes = {label: value for label, value in gates.items() if have.get(label) != value}
+    return LabelChanges(changes, held, stops_driver and not held)
+
+
+def _all_wait_for(ready_label: str, intent: Intent) -> bool:
+    """Whether a target label alone starts nothing, which is not so just after a loader is added."""
+    return all(ready_label in each.spec.template.spec.node_selector for each in intent.daemon_sets)
+
+
+def _driver_returns(intent: Intent, view: View) -> bool:
+    """Whether a DaemonSet will restart the DRA driver here, unless we withdraw its labels."""
+    evicted = any(
+        map(taints.evicts_plugins, taints.untolerated(view.node, intent.spec.tolerations))
+    )
+    return not evicted and any(
+        pods.role_of(each.metadata) == "dra"
+        and not each.metadata.deleting
+        and names.matches(each.spec.template.spec.node_selector, view.node.metadata.labels)
+        for each in intent.daemon_sets
+    )

@@ -1,0 +1,62 @@
+"""Which taints keep a Module from a node, and the fence that a rollout puts up."""
+
+from collections.abc import Iterable
+
+from informers.resource import Key
+from kmm import labels
+from kmm.api.core import Node, Taint, Toleration
+
+PRESSURE = tuple(
+    Toleration(f"node.kubernetes.io/{resource}-pressure", "Exists", effect="NoSchedule")
+    for resource in ("disk", "memory", "pid")
+)
+FENCE = Toleration(labels.UPGRADING_TAINT, "Exists", effect="NoSchedule")
+EVERYTHING = Toleration(operator="Exists")
+# The DaemonSet controller adds tolerations for these to every Pod.
+_DAEMON_SETS_STAY = ("node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable")
+
+
+def tolerates(toleration: Toleration, taint: Taint) -> bool:
+    return (
+        toleration.effect in ("", taint.effect)
+        and toleration.key in ("", taint.key)
+        and (toleration.operator == "Exists" or toleration.value == taint.value)
+    )
+
+
+def untolerated(node: Node, tolerations: Iterable[Toleration]) -> list[Taint]:
+    return [
+        taint
+        for taint in node.spec.taints
+        if taint.effect != "PreferNoSchedule"
+        and not any(tolerates(each, taint) for each in (*tolerations, *PRESSURE, FENCE))
+    ]
+
+
+def evicts_plugins(taint: Taint) -> bool:
+    return taint.effect == "NoExecute" and taint.key not in _DAEMON_SETS_STAY
+
+
+def describe(taint: Taint) -> str:
+    return f"{taint.key}{'=' if taint.value else ''}{taint.value}:{taint.effect}"
+
+
+def fence(module: Key) -> Taint:
+    return Taint(labels.UPGRADING_TAINT, "NoSchedule", f"{module.namespace}.{module.name}")
+
+
+def fenced_by(node: Node) -> Key | None:
+    for taint in node.spec.taints:
+        if taint.key == labels.UPGRADING_TAINT and taint.effect == "NoSchedule":
+            namespace, _, name = taint.value.partition(".")
+            return Key(namespace, name)
+    return None
+
+
+def with_fence(node: Node, wanted_by: list[Key]) -> tuple[Taint, ...]:
+    """Return the node's taints with the fence of one Module: its present holder, if it insists."""
+    holder = fenced_by(node)
+    if holder in wanted_by or not (holder or wanted_by):
+        return node.spec.taints
+    others = (t for t in node.spec.taints if (t.key, t.effect) != (FENCE.key, FENCE.effect))
+    return (*others, *map(fence, wanted_by[:1]))
