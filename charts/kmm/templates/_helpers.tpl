@@ -20,8 +20,22 @@
 {{- end }}
 {{- end }}
 
-{{/* Empty when metrics are turned off. */}}
+{{/* The port of a bind address, given along with its default. Empty when that is turned off. */}}
+{{- define "kmm.port" -}}
+{{- $address := toString (index . 0) }}
+{{- if has $address (list "" "<nil>") }}{{ index . 1 }}
+{{- else if ne $address "0" }}{{ splitList ":" $address | last }}
+{{- end }}
+{{- end }}
+
+{{- define "kmm.probePort" -}}
+{{ include "kmm.port" (list (include "kmm.config" . | fromYaml).healthProbeBindAddress 8081) }}
+{{- end }}
+
 {{- define "kmm.metricsPort" -}}
-{{- $address := include "kmm.config" . | fromYaml | dig "metrics" "bindAddress" ":8443" | toString }}
-{{- if ne $address "0" }}{{ splitList ":" $address | last }}{{ end }}
+{{ include "kmm.port" (list ((include "kmm.config" . | fromYaml).metrics).bindAddress 8443) }}
+{{- end }}
+
+{{- define "kmm.monitoringLabels" -}}
+{{ toYaml (merge (dict) (.Values.monitoring.labels | default dict) (include "kmm.labels" . | fromYaml)) }}
 {{- end }}

@@ -1,5 +1,4 @@
 {{- $controller := .Values.controller }}
-{{- $config := include "kmm.config" . }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -16,7 +15,7 @@ spec:
     metadata:
       labels: {{- include "kmm.selector" . | nindent 8 }}
       annotations:
-        checksum/config: {{ sha256sum $config | quote }}
+        checksum/config: {{ include "kmm.config" . | sha256sum | quote }}
     spec:
       serviceAccountName: {{ .Values.namePrefix }}controller
       {{- with $controller.imagePullSecrets }}
@@ -65,22 +64,21 @@ spec:
               value: {{ $controller.signerImage | quote }}
             - name: RELATED_IMAGE_WORKER
               value: {{ $controller.workerImage | quote }}
+          {{- with include "kmm.metricsPort" . }}
           ports:
-            - name: probes
-              containerPort: {{ fromYaml $config | dig "healthProbeBindAddress" ":8081" | toString | splitList ":" | last }}
-            {{- with include "kmm.metricsPort" . }}
-            - name: https
-              containerPort: {{ . }}
-            {{- end }}
+            - {name: https, containerPort: {{ . }}, protocol: TCP}
+          {{- end }}
+          {{- with include "kmm.probePort" . }}
           livenessProbe:
-            httpGet: {path: /healthz, port: probes}
+            httpGet: {path: /healthz, port: {{ . }}}
             initialDelaySeconds: 15
             periodSeconds: 20
             timeoutSeconds: 10
           readinessProbe:
-            httpGet: {path: /readyz, port: probes}
+            httpGet: {path: /readyz, port: {{ . }}}
             periodSeconds: 10
             timeoutSeconds: 10
+          {{- end }}
           resources: {{- toYaml $controller.resources | nindent 12 }}
           terminationMessagePolicy: FallbackToLogsOnError
           securityContext:
