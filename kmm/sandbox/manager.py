@@ -11,11 +11,10 @@ from typing import Any
 
 import urllib3
 
-import kmm
 from informers.client import Client
 from informers.resource import Partial, Resource
 from informers.transport import Transport, credentials
-from kmm.sandbox import SandboxError
+from kmm.sandbox import SandboxError, shipped
 from kmm.sandbox.controlplane import ControlPlane
 from kmm.sandbox.processes import free_port, wait_for
 
@@ -26,9 +25,7 @@ _CONFIG_MAPS = Resource("", ("v1",), "ConfigMap", "configmaps", Partial)
 
 
 def chart() -> Path:
-    """Return the chart in the installed package, or else in the checkout."""
-    package = Path(kmm.__file__).parent
-    return package / "chart" if (package / "chart").is_dir() else package.parent / "charts/kmm"
+    return shipped("chart", "charts/kmm")
 
 
 def install_chart(plane: ControlPlane, *helm_arguments: str) -> Path:

@@ -13,7 +13,7 @@ class Happening:
     node: str
     what: str
     """pull, load, unload, load-failed, unload-failed, plugin-start, plugin-stop, holder-start,
-    holder-stop, unprepare or boot."""
+    holder-stop, unprepare, push or boot."""
     subject: Key | None = None
     """The Module, or for a claim holder the Pod."""
     detail: str = ""

@@ -45,6 +45,7 @@ class Programs:
         if pod.module.name or labels.IMAGE_OWNER in pod.metadata.labels:
             for image in _destinations(container.spec):
                 self.faults.push(image)
+                machine.record("push", pod.module, image)
             return Exit()
         return RUNNING
 
