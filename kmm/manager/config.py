@@ -17,9 +17,9 @@ from controllers.helpers.settings import Settings
 CONFIG_KEY = "controller_config.yaml"
 DEFAULT_NAMESPACE = "kmm-operator-system"
 DEFAULT_IMAGES = {
-    "RELATED_IMAGE_WORKER": "kmm:0.1.0",
+    "RELATED_IMAGE_WORKER": "localhost/kmm-worker:0.1.0",
     "RELATED_IMAGE_BUILD": "gcr.io/kaniko-project/executor:latest",
-    "RELATED_IMAGE_SIGN": "gcr.io/k8s-staging-kmm/kernel-module-management-signimage:latest",
+    "RELATED_IMAGE_SIGN": "localhost/kmm-signer:0.1.0",
 }
 _LABEL = "[a-z0-9]([-a-z0-9]*[a-z0-9])?"
 
