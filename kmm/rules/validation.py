@@ -1,13 +1,12 @@
 """When a Module is refused. The chart's admission policy is generated from these same rules."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from kmm.api.loader import LoaderContainer
 from kmm.api.module import Module
 from kmm.api.rollout import UpgradePolicy
 from kmm.rules.checks import Rule, Text, at_most, between, one_of, optional, required
 from kmm.rules.kernels import compile_pattern
-from kmm.rules.templates import expand
 
 _LOADER = "spec.moduleLoader.container"
 _MAPPING = f"{_LOADER}.kernelMappings[]"
@@ -27,6 +26,8 @@ _RESOURCE_NAME = Text((f"^{_DOMAIN}/{_WORD}$",), never=".{254}/")
 _HOST_PATH = Text((r"^(/+\.)*/+(dev|sys|var|opt|run)(/|$)",), never=_STEP_UP)
 # It becomes an argument of modprobe and a word of softdep.conf.
 _KERNEL_MODULE = Text(("^[^-]",), never=r"[[:space:][:cntrl:]\\]")
+TEMPLATE = Text((r"^([^$]|\$[^{]|\$\{\w+(:?[-=+]([^$}]|\$[^{}])*\$?)?\})*\$?$",))
+"""What kmm.rules.templates can expand, whichever variables are set."""
 
 _NO_SUBDOMAIN = "is no DNS subdomain; use up to 253 lower-case letters, digits, '-' and '.'"
 _WORD_REMEDY = "up to 63 letters, digits, '-', '_' and '.', with a letter or digit at each end"
@@ -68,9 +69,9 @@ def _set(field: str, of: str = "self") -> str:
     return f"size({of}.?{field.replace('.', '.?')}.orValue('')) > 0"
 
 
-def _succeeds(function: Callable[..., object], *arguments: object) -> bool:
+def _compiles(regexp: str) -> bool:
     try:
-        function(*arguments)
+        compile_pattern(regexp)
     except ValueError:
         return False
     return True
@@ -184,7 +185,7 @@ def _mappings() -> Iterator[Rule]:
     yield Rule(
         f"{_MAPPING}.regexp",
         message,
-        lambda regexp, _: _succeeds(compile_pattern, regexp),
+        lambda regexp, _: _compiles(regexp),
         # CEL cannot catch an error. The server then quotes the expression, this message with it.
         f"string(''.matches(self)) != '{_MAPPING}.regexp: {message}'",
     )
@@ -200,12 +201,8 @@ def _images(path: str) -> Iterator[Rule]:
     """The fields that the container and each of its mappings both have."""
     yield optional(f"{path}.containerImage", Text(("[:@]",)), "has no tag or digest; add one")
     for field in ("containerImage", "sign.unsignedImage", "sign.filesToSign[]"):
-        yield Rule(
-            f"{path}.{field}",
-            "has a ${ that is never closed; add the }",
-            lambda text, _: _succeeds(expand, text, {}),
-            r"!self.matches(r'\$\{[^}]*$')",
-        )
+        message = "has a ${ that starts no variable; write ${NAME} or ${NAME:-default}"
+        yield optional(f"{path}.{field}", TEMPLATE, message)
     for field in ("inTreeModuleToRemove", "inTreeModulesToRemove[]"):
         yield optional(f"{path}.{field}", _KERNEL_MODULE, _NO_KERNEL_MODULE)
     one, many = "inTreeModuleToRemove", "inTreeModulesToRemove"

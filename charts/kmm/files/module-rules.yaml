@@ -128,13 +128,13 @@ validations:
     > 0).indexOf(false)) + '']'' + ": has no image; set containerImage here or on the container"'
 - expression: object.?spec.?moduleLoader.?container.?containerImage.optMap(self, self == '' || self.matches(r'[:@]')).orValue(true)
   message: 'spec.moduleLoader.container.containerImage: has no tag or digest; add one'
-- expression: object.?spec.?moduleLoader.?container.?containerImage.optMap(self, !self.matches(r'\$\{[^}]*$')).orValue(true)
-  message: 'spec.moduleLoader.container.containerImage: has a ${ that is never closed; add the }'
-- expression: object.?spec.?moduleLoader.?container.?sign.?unsignedImage.optMap(self, !self.matches(r'\$\{[^}]*$')).orValue(true)
-  message: 'spec.moduleLoader.container.sign.unsignedImage: has a ${ that is never closed; add the }'
-- expression: object.?spec.?moduleLoader.?container.?sign.?filesToSign.orValue([]).all(self, !self.matches(r'\$\{[^}]*$'))
-  messageExpression: '"spec.moduleLoader.container.sign.filesToSign[" + string(object.spec.moduleLoader.container.sign.filesToSign.map(self, !self.matches(r''\$\{[^}]*$'')).indexOf(false)) + '']'' + ":
-    has a ${ that is never closed; add the }"'
+- expression: object.?spec.?moduleLoader.?container.?containerImage.optMap(self, self == '' || self.matches(r'^([^$]|\$[^{]|\$\{\w+(:?[-=+]([^$}]|\$[^{}])*\$?)?\})*\$?$')).orValue(true)
+  message: 'spec.moduleLoader.container.containerImage: has a ${ that starts no variable; write ${NAME} or ${NAME:-default}'
+- expression: object.?spec.?moduleLoader.?container.?sign.?unsignedImage.optMap(self, self == '' || self.matches(r'^([^$]|\$[^{]|\$\{\w+(:?[-=+]([^$}]|\$[^{}])*\$?)?\})*\$?$')).orValue(true)
+  message: 'spec.moduleLoader.container.sign.unsignedImage: has a ${ that starts no variable; write ${NAME} or ${NAME:-default}'
+- expression: object.?spec.?moduleLoader.?container.?sign.?filesToSign.orValue([]).all(self, self == '' || self.matches(r'^([^$]|\$[^{]|\$\{\w+(:?[-=+]([^$}]|\$[^{}])*\$?)?\})*\$?$'))
+  messageExpression: '"spec.moduleLoader.container.sign.filesToSign[" + string(object.spec.moduleLoader.container.sign.filesToSign.map(self, self == '''' || self.matches(r''^([^$]|\$[^{]|\$\{\w+(:?[-=+]([^$}]|\$[^{}])*\$?)?\})*\$?$'')).indexOf(false))
+    + '']'' + ": has a ${ that starts no variable; write ${NAME} or ${NAME:-default}"'
 - expression: object.?spec.?moduleLoader.?container.?inTreeModuleToRemove.optMap(self, self == '' || self.matches(r'^[^-]') && !self.matches(r'[[:space:][:cntrl:]\\]')).orValue(true)
   message: 'spec.moduleLoader.container.inTreeModuleToRemove: is no kernel module''s name; give one word that does not start with ''-'''
 - expression: object.?spec.?moduleLoader.?container.?inTreeModulesToRemove.orValue([]).all(self, self == '' || self.matches(r'^[^-]') && !self.matches(r'[[:space:][:cntrl:]\\]'))
@@ -157,16 +157,16 @@ validations:
 - expression: object.?spec.?moduleLoader.?container.?kernelMappings.orValue([]).all(self, self.?containerImage.optMap(self, self == '' || self.matches(r'[:@]')).orValue(true))
   messageExpression: '"spec.moduleLoader.container.kernelMappings[" + string(object.spec.moduleLoader.container.kernelMappings.map(self, self.?containerImage.optMap(self, self == '''' || self.matches(r''[:@]'')).orValue(true)).indexOf(false))
     + '']'' + ".containerImage: has no tag or digest; add one"'
-- expression: object.?spec.?moduleLoader.?container.?kernelMappings.orValue([]).all(self, self.?containerImage.optMap(self, !self.matches(r'\$\{[^}]*$')).orValue(true))
-  messageExpression: '"spec.moduleLoader.container.kernelMappings[" + string(object.spec.moduleLoader.container.kernelMappings.map(self, self.?containerImage.optMap(self, !self.matches(r''\$\{[^}]*$'')).orValue(true)).indexOf(false))
-    + '']'' + ".containerImage: has a ${ that is never closed; add the }"'
-- expression: object.?spec.?moduleLoader.?container.?kernelMappings.orValue([]).all(self, self.?sign.?unsignedImage.optMap(self, !self.matches(r'\$\{[^}]*$')).orValue(true))
-  messageExpression: '"spec.moduleLoader.container.kernelMappings[" + string(object.spec.moduleLoader.container.kernelMappings.map(self, self.?sign.?unsignedImage.optMap(self, !self.matches(r''\$\{[^}]*$'')).orValue(true)).indexOf(false))
-    + '']'' + ".sign.unsignedImage: has a ${ that is never closed; add the }"'
-- expression: object.?spec.?moduleLoader.?container.?kernelMappings.orValue([]).all(self, self.?sign.?filesToSign.orValue([]).all(self, !self.matches(r'\$\{[^}]*$')))
-  messageExpression: '"spec.moduleLoader.container.kernelMappings[" + string(object.spec.moduleLoader.container.kernelMappings.map(self, self.?sign.?filesToSign.orValue([]).all(self, !self.matches(r''\$\{[^}]*$''))).indexOf(false))
-    + '']'' + ".sign.filesToSign[" + string(object.spec.moduleLoader.container.kernelMappings.filter(self, !(self.?sign.?filesToSign.orValue([]).all(self, !self.matches(r''\$\{[^}]*$''))))[0].sign.filesToSign.map(self,
-    !self.matches(r''\$\{[^}]*$'')).indexOf(false)) + '']'' + ": has a ${ that is never closed; add the }"'
+- expression: object.?spec.?moduleLoader.?container.?kernelMappings.orValue([]).all(self, self.?containerImage.optMap(self, self == '' || self.matches(r'^([^$]|\$[^{]|\$\{\w+(:?[-=+]([^$}]|\$[^{}])*\$?)?\})*\$?$')).orValue(true))
+  messageExpression: '"spec.moduleLoader.container.kernelMappings[" + string(object.spec.moduleLoader.container.kernelMappings.map(self, self.?containerImage.optMap(self, self == '''' || self.matches(r''^([^$]|\$[^{]|\$\{\w+(:?[-=+]([^$}]|\$[^{}])*\$?)?\})*\$?$'')).orValue(true)).indexOf(false))
+    + '']'' + ".containerImage: has a ${ that starts no variable; write ${NAME} or ${NAME:-default}"'
+- expression: object.?spec.?moduleLoader.?container.?kernelMappings.orValue([]).all(self, self.?sign.?unsignedImage.optMap(self, self == '' || self.matches(r'^([^$]|\$[^{]|\$\{\w+(:?[-=+]([^$}]|\$[^{}])*\$?)?\})*\$?$')).orValue(true))
+  messageExpression: '"spec.moduleLoader.container.kernelMappings[" + string(object.spec.moduleLoader.container.kernelMappings.map(self, self.?sign.?unsignedImage.optMap(self, self == '''' || self.matches(r''^([^$]|\$[^{]|\$\{\w+(:?[-=+]([^$}]|\$[^{}])*\$?)?\})*\$?$'')).orValue(true)).indexOf(false))
+    + '']'' + ".sign.unsignedImage: has a ${ that starts no variable; write ${NAME} or ${NAME:-default}"'
+- expression: object.?spec.?moduleLoader.?container.?kernelMappings.orValue([]).all(self, self.?sign.?filesToSign.orValue([]).all(self, self == '' || self.matches(r'^([^$]|\$[^{]|\$\{\w+(:?[-=+]([^$}]|\$[^{}])*\$?)?\})*\$?$')))
+  messageExpression: '"spec.moduleLoader.container.kernelMappings[" + string(object.spec.moduleLoader.container.kernelMappings.map(self, self.?sign.?filesToSign.orValue([]).all(self, self == '''' || self.matches(r''^([^$]|\$[^{]|\$\{\w+(:?[-=+]([^$}]|\$[^{}])*\$?)?\})*\$?$''))).indexOf(false))
+    + '']'' + ".sign.filesToSign[" + string(object.spec.moduleLoader.container.kernelMappings.filter(self, !(self.?sign.?filesToSign.orValue([]).all(self, self == '''' || self.matches(r''^([^$]|\$[^{]|\$\{\w+(:?[-=+]([^$}]|\$[^{}])*\$?)?\})*\$?$''))))[0].sign.filesToSign.map(self,
+    self == '''' || self.matches(r''^([^$]|\$[^{]|\$\{\w+(:?[-=+]([^$}]|\$[^{}])*\$?)?\})*\$?$'')).indexOf(false)) + '']'' + ": has a ${ that starts no variable; write ${NAME} or ${NAME:-default}"'
 - expression: object.?spec.?moduleLoader.?container.?kernelMappings.orValue([]).all(self, self.?inTreeModuleToRemove.optMap(self, self == '' || self.matches(r'^[^-]') && !self.matches(r'[[:space:][:cntrl:]\\]')).orValue(true))
   messageExpression: '"spec.moduleLoader.container.kernelMappings[" + string(object.spec.moduleLoader.container.kernelMappings.map(self, self.?inTreeModuleToRemove.optMap(self, self == '''' || self.matches(r''^[^-]'')
     && !self.matches(r''[[:space:][:cntrl:]\\]'')).orValue(true)).indexOf(false)) + '']'' + ".inTreeModuleToRemove: is no kernel module''s name; give one word that does not start with ''-''"'
