@@ -1,0 +1,31 @@
+#!/bin/sh
+# Usage: debian.sh base|guest FOLDER
+# Makes a minimal Debian 13 in FOLDER/base, and from it the guest's packages in FOLDER/guest.
+set -eu
+target=$2/$1
+[ -d "$target" ] && exit
+rm -rf "$target.partial"
+mkdir -p "$2"
+
+case $1 in
+base)
+    debootstrap --variant=minbase trixie "$target.partial"
+    echo force-unsafe-io > "$target.partial/etc/dpkg/dpkg.cfg.d/unsafe-io"
+    rm -rf "$target.partial"/usr/share/doc/* "$target.partial"/usr/share/locale/* \
+        "$target.partial"/usr/share/man/* "$target.partial"/var/lib/apt/lists/* \
+        "$target.partial"/var/cache/apt/archives/*.deb
+    ;;
+guest)
+    cp -a "$2/base" "$target.partial"
+    # Without this, installing a daemon would start it on the host.
+    printf '#!/bin/sh\nexit 101\n' > "$target.partial/usr/sbin/policy-rc.d"
+    chmod +x "$target.partial/usr/sbin/policy-rc.d"
+    DEBIAN_FRONTEND=noninteractive chroot "$target.partial" sh -ec '
+        apt-get update -q
+        apt-get install -qy --no-install-recommends linux-image-cloud-amd64 \
+            initramfs-tools systemd-sysv udev dbus kmod iproute2 iptables qemu-guest-agent \
+            containerd runc containernetworking-plugins
+        apt-get clean'
+    ;;
+esac
+mv "$target.partial" "$target"

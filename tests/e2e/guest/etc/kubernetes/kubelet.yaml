@@ -1,0 +1,10 @@
+apiVersion: kubelet.config.k8s.io/v1beta1
+kind: KubeletConfiguration
+containerRuntimeEndpoint: unix:///run/containerd/containerd.sock
+cgroupDriver: cgroupfs
+clusterDNS: [10.96.0.10]
+resolvConf: ""
+enableServer: false
+makeIPTablesUtilChains: false
+# Measuring disk use is slow under emulation.
+localStorageCapacityIsolation: false

@@ -1,0 +1,85 @@
+"""Builds every image from a debootstrap base, and serves them from a registry on loopback."""
+
+import json
+import os
+import socket
+
+from kmm.sandbox.processes import free_port, wait_for
+from tests.e2e.vm import HERE, debian, run
+
+PROJECT = HERE.parents[1]
+TUTORIAL = PROJECT / "examples/tutorial"
+PREFIX = "localhost/kmm-e2e-"
+BASE = f"{PREFIX}base"
+
+
+def base():
+    """Return the name of a minimal Debian image that needs no registry."""
+    if BASE not in run("buildah", "images", "--format", "{{.Name}}").split():
+        container = run("buildah", "from", "scratch")
+        run("buildah", "add", container, debian("base"), "/")
+        run("buildah", "config", "--env=PATH=/usr/local/bin:/usr/sbin:/usr/bin", container)
+        run("buildah", "commit", "--rm", container, BASE)
+    return BASE
+
+
+def build_all(kernel):
+    """Return the local name of each image, by the name that it has in the registry."""
+    flags = ["--isolation=chroot"]
+    if certificates := os.environ.get("PIP_CERT"):
+        flags += [f"--volume={certificates}:/run/ca.pem:ro", "--build-arg=PIP_CERT=/run/ca.pem"]
+    settings = [f"IMAGE_BASE={base()}", f"IMAGE_PREFIX={PREFIX}", f"IMAGE_FLAGS={' '.join(flags)}"]
+    run("make", "-C", PROJECT, "image", "CONTAINER_TOOL=buildah", "IMAGE_TAG=e2e", *settings)
+
+    def module(version, kernel):
+        arguments = {"VERSION": version, "KERNEL_FULL_VERSION": kernel}
+        return _build(f"module:{version}", TUTORIAL / "module", **arguments)
+
+    other_kernel = kernel.replace("-cloud", "")
+    module("3.0", other_kernel)
+    return {
+        "library/debian:13-slim": BASE,
+        "pause:1": _build("pause", HERE, file="pause.Containerfile"),
+        "kmm-manager:e2e": f"{PREFIX}manager:e2e",
+        "kmm-worker:e2e": f"{PREFIX}worker:e2e",
+        "hello-driver:1": _build("driver", TUTORIAL / "driver"),
+        f"hello-module:1.0-{_tag(kernel)}": module("1.0", kernel),
+        f"hello-module:2.0-{_tag(kernel)}": module("2.0", kernel),
+        f"hello-module:3.0-{_tag(kernel)}": _build(
+            "mislabelled",
+            HERE,
+            file="mislabelled.Containerfile",
+            parent=f"{PREFIX}module:3.0",
+            KERNEL=kernel,
+        ),
+    }
+
+
+def serve(workspace, images):
+    """Start a registry that holds `images`, and return its port."""
+    port = free_port()
+    config = workspace.path / "registry.json"
+    storage = {"filesystem": {"rootdirectory": str(workspace.path / "registry")}}
+    http = {"addr": f"127.0.0.1:{port}"}
+    config.write_text(json.dumps({"version": 0.1, "storage": storage, "http": http}))
+    workspace.spawn("registry", ["docker-registry", "serve", config])
+
+    def listening():
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", port)) == 0
+
+    wait_for("the registry", listening)
+    for name, local in images.items():
+        run("buildah", "push", "--tls-verify=false", local, f"docker://127.0.0.1:{port}/{name}")
+    return port
+
+
+def _build(name, context, file="Containerfile", parent=BASE, **arguments):
+    flags = [f"--build-arg={key}={value}" for key, value in {"BASE": parent, **arguments}.items()]
+    flags += ["--layers", "--isolation=chroot", f"--file={context / file}"]
+    run("buildah", "build", *flags, f"--tag={PREFIX}{name}", context)
+    return PREFIX + name
+
+
+def _tag(kernel):
+    return kernel.replace("+", "_")

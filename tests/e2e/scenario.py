@@ -1,0 +1,185 @@
+"""The tutorial, then a bad upgrade, a reboot and a deletion, on one real node."""
+
+import json
+import time
+
+from kmm.sandbox.processes import wait_for
+from tests.e2e.images import PROJECT, TUTORIAL
+from tests.e2e.vm import NODE
+
+OPERATOR = "kmm-operator-system"
+READY = "kmm.node.kubernetes.io/hello.hello.ready"
+DRA_READY = "kmm.node.kubernetes.io/hello.hello.dra-ready"
+FIRMWARE = "find /lib/firmware/ -mindepth 1"
+
+
+def eventually(what, check, timeout=600):
+    # Asked rarely, since each question takes time from the guest.
+    return wait_for(what, lambda: check() or time.sleep(2), timeout)
+
+
+class Scenario:
+    """Each step builds on the one before."""
+
+    def __init__(self, plane, guest):
+        self.plane = plane
+        self.guest = guest
+
+    def steps(self):
+        return [
+            self.the_node_becomes_ready,
+            self.the_chart_runs_the_manager,
+            self.the_module_loads,
+            self.a_pod_reads_the_device,
+            self.an_upgrade_evicts_the_pod_and_its_replacement_reads_the_new_version,
+            self.an_image_for_another_kernel_is_rolled_back,
+            self.the_module_is_back_after_a_reboot,
+            self.deleting_the_module_leaves_nothing,
+        ]
+
+    def the_node_becomes_ready(self):
+        eventually("the node", lambda: self.get("nodes"))
+        self.plane.kubectl("wait", f"node/{NODE}", "--for=condition=Ready", "--timeout=300s")
+        assert "dummy" in self.loaded()
+        self.firmware_before = self.guest.sh(f"mkdir -p /lib/firmware; {FIRMWARE}")
+
+    def the_chart_runs_the_manager(self):
+        self.plane.helm(
+            *("install", "kmm", PROJECT / "charts/kmm", "-n", OPERATOR, "--create-namespace"),
+            "--set=controller.image=registry.example.com/kmm-manager:e2e",
+            "--set=controller.workerImage=registry.example.com/kmm-worker:e2e",
+            *("--wait", "--timeout=15m"),
+        )
+
+    def the_module_loads(self):
+        self.plane.kubectl("apply", "-f", TUTORIAL / "rbac.yaml", "-f", TUTORIAL / "module.yaml")
+        self.plane.kubectl("label", "node", NODE, "example.com/hello=true")
+        eventually("the ready label", lambda: READY in self.node()["metadata"]["labels"])
+        self.assert_loaded("1.0")
+
+    def a_pod_reads_the_device(self):
+        self.plane.kubectl("apply", "-f", TUTORIAL / "workload.yaml")
+        self.reader("1.0")
+        assert DRA_READY in self.node()["metadata"]["labels"]
+        assert self.loaded()["hello"][1] == "1", "the Pod holds the device open"
+
+    def an_upgrade_evicts_the_pod_and_its_replacement_reads_the_new_version(self):
+        old_reader = self.reader("1.0")
+        (prepared,) = self.guest.sh("ls /run/cdi").split()
+        (old_driver,) = self.pods("-n", "hello", "-l", "kmm.node.kubernetes.io/role=dra")
+        self.set_version("2.0")
+
+        eventually("the old driver to go", lambda: old_driver not in self.pods("-n", "hello"))
+        assert prepared not in self.guest.sh("ls /run/cdi"), "it has unprepared the claim"
+        assert self.reader("2.0") != old_reader
+        assert any(
+            f"{old_reader}/eviction" in line
+            for line in self.plane.audit.path.read_text().splitlines()
+        )
+        self.assert_loaded("2.0")
+        eventually("Ready", lambda: self.condition("Ready"))
+        assert not self.node()["spec"].get("taints")
+
+    def an_image_for_another_kernel_is_rolled_back(self):
+        old_reader = self.reader("2.0")
+        self.set_version("3.0")
+
+        failure = eventually("the failure", lambda: self.status().get("rollout", {}).get("failure"))
+        complaint = "could not insert 'hello': Exec format error"
+        assert complaint in failure["message"], failure
+        eventually("Degraded", lambda: complaint in self.condition("Degraded").get("message", ""))
+        assert self.reader("2.0") != old_reader
+        self.assert_loaded("2.0")
+        assert not self.node()["spec"].get("taints")
+
+        self.set_version("2.0")
+        eventually("Ready", lambda: self.condition("Ready"))
+
+    def the_module_is_back_after_a_reboot(self):
+        self.guest.reboot()
+        assert "hello" not in self.loaded()
+
+        def loaded_in_this_boot():
+            (config,) = self.get("nodemodulesconfigs")
+            entries = config.get("status", {}).get("modules", [])
+            return [entry["bootId"] for entry in entries] == [self.guest.boot_id]
+
+        eventually("the new boot in the NodeModulesConfig", loaded_in_this_boot)
+        self.assert_loaded("2.0")
+        eventually("the Pod to open the device", lambda: self.loaded()["hello"][1] == "1")
+        eventually("Ready", lambda: self.condition("Ready"))
+        assert {READY, DRA_READY} <= self.node()["metadata"]["labels"].keys()
+
+    def deleting_the_module_leaves_nothing(self):
+        self.plane.kubectl("delete", "-f", TUTORIAL / "module.yaml", "--wait=false")
+        reader = self.reader("2.0")
+        eventually("the status to name the Pod", lambda: reader in json.dumps(self.status()))
+        self.assert_loaded("2.0")
+
+        self.plane.kubectl("delete", "-f", TUTORIAL / "workload.yaml")
+        eventually("the Module to go", lambda: not self.get("modules", "-A"))
+        assert not self.loaded().keys() & {"hello", "hello_core"}
+        assert self.guest.sh(FIRMWARE) == self.firmware_before
+        assert self.guest.sh("ls /run/cdi") == ""
+        assert not self.get("pods,daemonsets", "-n", "hello")
+        assert not self.get("deviceclasses")
+        assert not [label for label in self.node()["metadata"]["labels"] if "kmm" in label]
+        assert not self.node()["spec"].get("taints")
+        for config in self.get("nodemodulesconfigs"):
+            assert "hello" not in json.dumps([config.get("spec"), config.get("status")])
+        eventually("the kubelet to withdraw the device", lambda: not self.get("resourceslices"))
+        self.plane.kubectl("delete", "-f", TUTORIAL / "rbac.yaml", "--timeout=120s")
+
+    def assert_loaded(self, version):
+        loaded = self.loaded()
+        assert "dummy" not in loaded
+        assert loaded["hello_core"][2] == "hello,"
+        facts = self.guest.sh(
+            "cd /sys/module; cat hello/version hello_core/version hello/parameters/audience "
+            "firmware_class/parameters/path /lib/firmware/hello/greeting.txt"
+        )
+        assert facts.split() == [version, version, "world", "/lib/firmware", "Hello"], facts
+
+    def reader(self, version):
+        """Wait for a Pod of the workload that has read this version, and return its name."""
+
+        def has_read():
+            for name in self.pods("-l", "app=reader", "--field-selector=status.phase=Running"):
+                log = self.guest.sh(f"cat /var/log/pods/default_{name}_*/reader/*.log || true")
+                if f"Hello, world, from version {version}" in log:
+                    return name
+            return None
+
+        return eventually(f"a Pod to read version {version}", has_read)
+
+    def set_version(self, version):
+        manifest = (TUTORIAL / "module.yaml").read_text().replace(":1.0-", f":{version}-")
+        self.plane.kubectl("apply", "-f", "-", stdin=manifest)
+
+    def loaded(self):
+        """The guest's /proc/modules: each module's size, use count and users."""
+        rows = map(str.split, self.guest.sh("cat /proc/modules").splitlines())
+        return {name: fields for name, *fields in rows}
+
+    def condition(self, kind):
+        """The Module's condition if it is true of the current spec, else an empty dict."""
+        (module,) = self.get("modules", "-n", "hello")
+        current = (kind, "True", module["metadata"]["generation"])
+        for found in module.get("status", {}).get("conditions", []):
+            if (found["type"], found["status"], found.get("observedGeneration")) == current:
+                return found
+        return {}
+
+    def status(self):
+        (module,) = self.get("modules", "-n", "hello")
+        return module.get("status", {})
+
+    def node(self):
+        (node,) = self.get("nodes")
+        return node
+
+    def pods(self, *selection):
+        return [pod["metadata"]["name"] for pod in self.get("pods", *selection)]
+
+    def get(self, *arguments):
+        return json.loads(self.plane.kubectl("get", *arguments, "-o", "json"))["items"]
