@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.text import Text
 
 from kmm import labels
-from kmm.api.core import NODES, Node
+from kmm.api.core import NODES
 from kmm.api.module import MODULES, Module
 from kmm.sandbox import SandboxError
 from kmm.sandbox.nodes.fleet import Fleet
@@ -33,7 +33,8 @@ class Narrator:
         self._console = Console(soft_wrap=True)
         self._began = time.monotonic()
         self._told_until = 0.0
-        self._marks: dict[str, set[str]] = {}
+        self._fences: set[tuple[str, str]] = set()
+        self._ready: set[tuple[str, str]] = set()
 
     def heading(self, text: str) -> None:
         self._console.print()
@@ -64,22 +65,35 @@ class Narrator:
             time.sleep(0.1)
 
     def _catch_up(self, fleet: Fleet) -> None:
-        marks = {node.metadata.name: self._marks_of(node) for node in fleet.client.list(NODES)}
+        nodes = list(fleet.client.list(NODES))
+        fences = {
+            (node.metadata.name, f"taint {taint.key}")
+            for node in nodes
+            for taint in node.spec.taints
+            if taint.key == labels.UPGRADING_TAINT
+        }
+        ready = {
+            (node.metadata.name, f"label {label}")
+            for node in nodes
+            for module in self._modules
+            for label in ready_labels(module)
+            if label in node.metadata.labels
+        }
+        # One look can find several steps. This is the order in which the manager takes them.
+        self._tell_marks("+", fences - self._fences)
+        self._tell_marks("-", self._ready - ready)
         for happening in fleet.history():
             if happening.time > self._told_until and happening.what in _PHRASES:
                 phrase, style = _PHRASES[happening.what]
                 self.say(f"{happening.node}  {phrase.format_map(vars(happening))}", style)
                 self._told_until = happening.time
-        for name, now in marks.items():
-            for mark in sorted(now ^ self._marks.get(name, set())):
-                self.say(f"{name}  {'+' if mark in now else '-'} {mark}", "dim")
-        self._marks = marks
+        self._tell_marks("+", ready - self._ready)
+        self._tell_marks("-", self._fences - fences)
+        self._fences, self._ready = fences, ready
 
-    def _marks_of(self, node: Node) -> set[str]:
-        marks = {f"taint {t.key}" for t in node.spec.taints if t.key == labels.UPGRADING_TAINT}
-        for module in self._modules:
-            marks |= {f"label {x}" for x in ready_labels(module) if x in node.metadata.labels}
-        return marks
+    def _tell_marks(self, sign: str, marks: set[tuple[str, str]]) -> None:
+        for node, mark in sorted(marks):
+            self.say(f"{node}  {sign} {mark}", "dim")
 
 
 def ready_labels(module: Module) -> list[str]:
