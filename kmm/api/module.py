@@ -85,12 +85,12 @@ class ModuleSpec(Value, frozen=True):
         return "dra" if self.dra else "device-plugin" if self.device_plugin else None
 
 
-class Counts(Value, frozen=True, omit_defaults=False):
-    nodes_matching_selector_number: int = 0
+class Counts(Value, frozen=True):
+    nodes_matching_selector_number: int | None = None
     """Nodes that match the selector and whose taints are tolerated."""
-    desired_number: int = 0
+    desired_number: int | None = None
     """Nodes that should have it."""
-    available_number: int = 0
+    available_number: int | None = None
     """Nodes that have it."""
 
 

@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 
 from kmm import labels
+from kmm.api.core import Node
 from kmm.api.nmc import Entry
-from kmm.rules import pods
+from kmm.rules import pods, taints
 from kmm.rules.intent import Intent, same_driver
 from kmm.rules.verdict import Reason, State, View
 
@@ -71,11 +72,19 @@ def _rolling(
         kept = (failure and intent.revision(failure.last_good_revision, node.kernel)) or current
     if same_driver(kept, current):
         return Choice(current)
-    if labels.skip_upgrade(*intent.key) in node.metadata.labels and not upgrade:
-        return Choice(
-            kept, (State.OPTED_OUT, f"it has the label {labels.skip_upgrade(*intent.key)}")
-        )
     coming = upgrade and upgrade.phase != "Done" and not upgrade.rolling_back and abreast
-    return Choice(
-        kept, (State.WAITING_FOR_TURN, "it runs an earlier revision"), current if coming else None
-    )
+    waiting = (State.WAITING_FOR_TURN, "it runs an earlier revision")
+    return Choice(kept, _passed_over(intent, node) or waiting, current if coming else None)
+
+
+def _passed_over(intent: Intent, node: Node) -> Reason | None:
+    opt_out = labels.skip_upgrade(*intent.key)
+    if opt_out in node.metadata.labels:
+        return State.OPTED_OUT, f"it has the label {opt_out}"
+    if node.up_since is None:
+        return State.SKIPPED, "the node is not ready"
+    if node.spec.unschedulable:
+        return State.SKIPPED, "the node is cordoned"
+    if foreign := taints.untolerated(node, intent.spec.tolerations):
+        return State.SKIPPED, f"the node has the taint {taints.describe(foreign[0])}"
+    return None

@@ -5,7 +5,7 @@ from functools import cached_property
 
 from msgspec.structs import replace
 
-from informers.resource import Key
+from informers.resource import Key, Meta
 from kmm import labels
 from kmm.api.core import DaemonSet
 from kmm.api.images import ImageSpec, ImageState
@@ -87,6 +87,18 @@ class Intent:
         unrecorded = self.snapshot is not None and self.snapshot not in self.snapshots
         guarded = labels.MODULE_FINALIZER in self.module.metadata.finalizers
         return bool(self.problems) or unrecorded or not guarded
+
+    @cached_property
+    def spec_stamp(self) -> object:
+        """Equal for two intents that ask the same of the cluster."""
+        meta = self.module.metadata if self.module else Meta()
+        return meta.uid, meta.generation, self.gone, self.frozen
+
+    @cached_property
+    def stamp(self) -> object:
+        """Equal for two intents that ask the same of every node that is not upgrading."""
+        rollout = self.rollout
+        return self.spec_stamp, rollout and (rollout.revision, rollout.failure)
 
     @cached_property
     def role(self) -> labels.Role | None:

@@ -70,3 +70,13 @@ def _parse(label: str, has_value: bool) -> ModuleLabel | None:
 
 def matches(selector: dict[str, str], have: dict[str, str]) -> bool:
     return selector.items() <= have.items()
+
+
+def module_in_use(label: str) -> Key | None:
+    """Say which Module a NodeModulesConfig's label is about, if any."""
+    for form in (labels.module_in_use, labels.module_configured):
+        prefix, suffix = form("*", "*").split("*.*")
+        if label.startswith(prefix) and label.endswith(suffix):
+            namespace, _, name = label.removeprefix(prefix).removesuffix(suffix).partition(".")
+            return Key(namespace, name)
+    return None

@@ -81,8 +81,11 @@ class _Decision:
         verdict.loaded = loaded and intent.with_policy(loaded)
         self.has_loader = bool(wanted or loaded) if intent.frozen else intent.snapshot is not None
         self.differs = bool(loaded and wanted and not same_driver(loaded, wanted))
-        reason = self.choice.reason
-        verdict.outdated = bool(reason and reason[0] in (State.WAITING_FOR_TURN, State.OPTED_OUT))
+        state = self.choice.reason[0] if self.choice.reason else None
+        if state in (State.SKIPPED, State.OPTED_OUT):
+            verdict.turn = "skipped"
+        elif state is State.WAITING_FOR_TURN and loaded:
+            verdict.turn = "pending"
         needed = (intent.image_of(each) for each in (wanted, self.choice.upcoming) if each)
         verdict.images = tuple(filter(None, needed))
 
@@ -140,7 +143,7 @@ class _Decision:
     def _pull(self) -> Reason | None:
         """Get the successor's image onto the node. The finished Pod is the proof, so it stays."""
         successor, puller = self.successor, self.puller
-        obstacle = successor and not self.verdict.pulled and self._obstacle(successor)
+        obstacle = self._obstacle(successor) if successor and not self.verdict.pulled else None
         if puller is None:
             if successor is None or self.verdict.pulled:
                 return None
@@ -151,7 +154,7 @@ class _Decision:
             return None
         if stale or self._unbuilt(puller.entry) or self._corrected(puller, successor):
             self._stop(Stop(puller, "drop"))
-            return obstacle or (successor and (State.PULLING, successor.config.container_image))
+            return obstacle or ((State.PULLING, image) if successor else None)
         return self._watch(puller)
 
     def _work(self) -> Reason | None:
@@ -178,7 +181,7 @@ class _Decision:
         )
         if void or worker.succeeded or (worker.over and (leaving or not needed)):
             self._stop(Stop(worker, "drop"))
-            return job and (_WORKING[job.action], job.entry.config.container_image)
+            return (_WORKING[job.action], job.entry.config.container_image) if job else None
         if needed and not leaving:
             return self._watch(worker)
         self._stop(Stop(worker, "cancel"))
@@ -287,7 +290,7 @@ class _Decision:
         if self.may_run and intent.role:
             labelled = labels.plugin_ready(*intent.key, intent.role) in self.node.metadata.labels
             if not (labelled and any(pod.ready for pod in self.plugins)):
-                if self.blocking:
+                if self.taints:
                     return State.TAINTED, taints.describe(self.blocking[0])
                 if trouble := next(filter(None, map(pods.trouble, self.plugins)), ""):
                     return State.PLUGIN_FAILED, trouble
@@ -301,7 +304,7 @@ class _Decision:
             return State.KEPT_UNTIL_REBOOT, loaded.config.container_image
         if not verdict.selected:
             return State.NOT_SELECTED, f"it lacks {some(self.unmatched)}" if self.unmatched else ""
-        if self.taints:
+        if self.taints and not verdict.turn:
             return State.TAINTED, taints.describe(self.taints[0])
         if self.choice.reason:
             return self.choice.reason

@@ -89,6 +89,6 @@ def _driver_returns(intent: Intent, view: View) -> bool:
     return not evicted and any(
         pods.role_of(each.metadata) == "dra"
         and not each.metadata.deleting
-        and names.matches(each.spec.template.spec.node_selector, view.node.metadata.labels)
+        and pods.runs_on(each, view.node.metadata.labels)
         for each in intent.daemon_sets
     )

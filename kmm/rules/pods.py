@@ -8,9 +8,9 @@ import msgspec.yaml
 
 from informers.resource import Key, Meta
 from kmm import labels
-from kmm.api.core import Pod, Terminated, Toleration
+from kmm.api.core import DaemonSet, Pod, Terminated, Toleration
 from kmm.api.nmc import Entry, ModuleConfig
-from kmm.rules.names import ROLES
+from kmm.rules.names import ROLES, matches
 
 Action = Literal["Load", "Unload", "Pull"]
 
@@ -25,7 +25,7 @@ def module_of(meta: Meta) -> Key:
 def role_of(meta: Meta) -> labels.Role | None:
     """Return the role of a plugin's DaemonSet or Pod. Old device plugins have no role label."""
     role = meta.labels.get(labels.ROLE) or "device-plugin"
-    return cast(labels.Role, role) if role in ROLES else None
+    return role if role in ROLES else None
 
 
 def version_of(meta: Meta) -> str:
@@ -35,15 +35,24 @@ def version_of(meta: Meta) -> str:
     )
 
 
+def selects(selector: dict[str, str], module: Key, version: str, have: dict[str, str]) -> bool:
+    """Whether a plugin runs on a node. One without a version keeps off nodes that have one."""
+    return matches(selector, have) and bool(
+        version or labels.version_schedule_pod(*module) not in have
+    )
+
+
+def runs_on(daemon_set: DaemonSet, have: dict[str, str]) -> bool:
+    meta, selector = daemon_set.metadata, daemon_set.spec.template.spec.node_selector
+    return selects(selector, module_of(meta), version_of(meta), have)
+
+
 def is_plugin(pod: Pod) -> bool:
     owner = pod.metadata.controller
     # The finalizer marks a Pod whose DaemonSet was deleted without it.
-    ours = owner.kind == "DaemonSet" if owner else _has_labeler_finalizer(pod)
+    marked = labels.NODE_LABELER_FINALIZER in pod.metadata.finalizers
+    ours = owner.kind == "DaemonSet" if owner else marked
     return ours and role_of(pod.metadata) is not None
-
-
-def _has_labeler_finalizer(pod: Pod) -> bool:
-    return labels.NODE_LABELER_FINALIZER in pod.metadata.finalizers
 
 
 def trouble(pod: Pod) -> str:

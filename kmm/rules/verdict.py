@@ -26,6 +26,7 @@ class State(StrEnum):
     WAITING_FOR_DEPENDENTS = "WaitingForDependents"
     WAITING_FOR_TURN = "WaitingForTurn"
     WAITING_FOR_REBOOT = "WaitingForReboot"
+    SKIPPED = "Skipped"
     NODE_DOWN = "NodeDown"
     PULLING = "Pulling"
     STOPPING_PLUGIN = "StoppingPlugin"
@@ -140,8 +141,8 @@ class Verdict:
     """What is loaded is on its way out."""
     healthy: bool = False
     """It has what is wanted, labelled, and with its plugin ready."""
-    outdated: bool = False
-    """It is to keep a driver other than the one in the spec, for now."""
+    turn: Literal["", "pending", "skipped"] = ""
+    """Set if a rollout has yet to upgrade it: whether that could start now."""
     pulled: bool = False
     """The image that would replace the loaded one is on the node."""
     images: tuple[ImageSpec, ...] = ()

@@ -1,0 +1,44 @@
+"""Keeps a Module's DRA DaemonSets, its DeviceClasses and status.dra."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from controllers.helpers.cluster import class_owner
+from controllers.helpers.device_classes import converge_classes
+from controllers.helpers.plugin import PluginReconciler
+from controllers.helpers.writes import Attempts
+from controllers.runtime.controller import Watch, each
+from informers.client import NotServedError
+from informers.resource import Key
+from kmm.api.dra import DEVICE_CLASSES, DeviceClass
+from kmm.rules.conditions import Finding
+from kmm.rules.intent import Intent
+
+
+class DRAReconciler(PluginReconciler):
+    role = "dra"
+    status_field = "dra"
+
+    def watches(self) -> Iterable[Watch[Any, Key]]:
+        return [*super().watches(), Watch(self._cluster.device_classes, each(self._concerned))]
+
+    def _concerned(self, device_class: DeviceClass) -> list[Key]:
+        """Its owner, and whoever else wants its name."""
+        name = device_class.metadata.name
+        return class_owner(device_class) + [
+            module.metadata.key
+            for module in self._cluster.modules.all()
+            if module.spec.dra and any(c.name == name for c in module.spec.dra.device_classes)
+        ]
+
+    def _converge(self, intent: Intent, attempts: Attempts) -> bool:
+        if intent.role == self.role:
+            with attempts.attempt("discovery"):
+                try:
+                    self._client.version(DEVICE_CLASSES)
+                except NotServedError as error:
+                    message = f"spec.dra needs Dynamic Resource Allocation, but {error}"
+                    attempts.findings.append(Finding("DRANotServed", message, failed=True))
+                    return True
+        converge_classes(self._cluster, self._client, intent, attempts)
+        return super()._converge(intent, attempts)

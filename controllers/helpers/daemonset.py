@@ -1,0 +1,122 @@
+"""A plugin's DaemonSet. The two roles differ by the presets here, and by nothing else."""
+
+from dataclasses import dataclass, field
+
+import msgspec
+
+from informers.resource import Key
+from kmm import labels
+from kmm.api.core import Json
+from kmm.api.module import DRA, ModuleSpec, Plugin, PluginContainer
+from kmm.rules import names, taints
+
+_PLUGINS = "/var/lib/kubelet/plugins/"
+_REGISTRY = "/var/lib/kubelet/plugins_registry/"
+_CDI = "/var/run/cdi"
+_HEALTH_PORT = 51515
+
+
+@dataclass(frozen=True)
+class _Presets:
+    host_paths: dict[str, tuple[str, str]]
+    env: list[Json] = field(default_factory=list)
+    container: Json = field(default_factory=dict)
+    pod: Json = field(default_factory=dict)
+
+
+_PRESETS: dict[labels.Role, _Presets] = {
+    "device-plugin": _Presets(
+        {"kubelet-device-plugins": ("/var/lib/kubelet/device-plugins", "Directory")}
+    ),
+    "dra": _Presets(
+        host_paths={
+            "kubelet-plugins": (_PLUGINS, "DirectoryOrCreate"),
+            "kubelet-plugins-registry": (_REGISTRY, "Directory"),
+            "cdi": (_CDI, "DirectoryOrCreate"),
+        },
+        env=[
+            {"name": "NODE_NAME", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}},
+            {"name": "POD_UID", "valueFrom": {"fieldRef": {"fieldPath": "metadata.uid"}}},
+            {"name": "CDI_ROOT", "value": _CDI},
+            {"name": "KUBELET_REGISTRAR_DIRECTORY_PATH", "value": _REGISTRY},
+            {"name": "KUBELET_PLUGINS_DIRECTORY_PATH", "value": _PLUGINS},
+            {"name": "HEALTHCHECK_PORT", "value": str(_HEALTH_PORT)},
+        ],
+        container={
+            "livenessProbe": {
+                "grpc": {"port": _HEALTH_PORT, "service": "liveness"},
+                "initialDelaySeconds": 30,
+                "periodSeconds": 10,
+                "timeoutSeconds": 5,
+                "failureThreshold": 3,
+            }
+        },
+        pod={"hostNetwork": True},
+    ),
+}
+
+
+def daemon_set(module: Key, spec: ModuleSpec, plugin: Plugin, version: str) -> Json:
+    """Return the DaemonSet that runs a plugin for one version of a Module, without an owner."""
+    role: labels.Role = "dra" if isinstance(plugin, DRA) else "device-plugin"
+    presets = _PRESETS[role]
+    marks = {labels.MODULE_NAME: module.name, labels.ROLE: role}
+    node_selector = {labels.plugin_target(*module, role): ""}
+    if spec.module_loader:
+        node_selector[labels.ready(*module)] = ""
+    schedule = labels.version_schedule_pod(*module)
+
+    container = _container(role, plugin.container) | presets.container
+    mounts = [{"name": name, "mountPath": path} for name, (path, _) in presets.host_paths.items()]
+    container["env"] = [*presets.env, *plugin.container.env]
+    container["volumeMounts"] = [*mounts, *plugin.container.volume_mounts]
+    volumes = [
+        {"name": name, "hostPath": {"path": path, "type": kind}}
+        for name, (path, kind) in presets.host_paths.items()
+    ]
+    pod: Json = {
+        "containers": [container],
+        "volumes": [*volumes, *plugin.volumes],
+        "nodeSelector": node_selector,
+        "tolerations": msgspec.to_builtins([*spec.tolerations, taints.FENCE]),
+        "priorityClassName": "system-node-critical",
+        **presets.pod,
+    }
+    if version:
+        marks[schedule] = node_selector[schedule] = version
+    else:
+        # When a loader with a version is added or removed, this keeps the two DaemonSets apart.
+        term = {"matchExpressions": [{"key": schedule, "operator": "DoesNotExist"}]}
+        required = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [term]}}
+        pod["affinity"] = {"nodeAffinity": required}
+    if plugin.init_container:
+        pod["initContainers"] = [_container(f"{role}-init", plugin.init_container)]
+    if plugin.service_account_name:
+        pod["serviceAccountName"] = plugin.service_account_name
+    if plugin.automount_service_account_token is not None:
+        pod["automountServiceAccountToken"] = plugin.automount_service_account_token
+    if spec.image_repo_secret and spec.image_repo_secret.name:
+        pod["imagePullSecrets"] = [{"name": spec.image_repo_secret.name}]
+
+    notes = {labels.DRA_DRIVER: plugin.driver_name} if isinstance(plugin, DRA) else {}
+    finalizers = [labels.NODE_LABELER_FINALIZER]
+    return {
+        "metadata": {
+            "name": names.unique(f"{module.name}-{role}", module, version),
+            "namespace": module.namespace,
+            "labels": dict(marks),
+        },
+        "spec": {
+            "selector": {"matchLabels": dict(marks)},
+            "updateStrategy": {"type": "RollingUpdate", "rollingUpdate": {"maxUnavailable": 1}},
+            "template": {
+                "metadata": {"labels": marks, "annotations": notes, "finalizers": finalizers},
+                "spec": pod,
+            },
+        },
+    }
+
+
+def _container(name: str, container: PluginContainer) -> Json:
+    fields: Json = msgspec.to_builtins(container)
+    return {"name": name, **fields, "securityContext": {"privileged": True}}

@@ -1,0 +1,113 @@
+"""Who uses a node's devices, how many it offers, and getting the users off it."""
+
+from collections.abc import Collection, Iterable
+
+from kubernetes.utils.quantity import parse_quantity
+
+from controllers.helpers.cluster import drivers_held
+from informers.client import Client
+from informers.resource import Resource, Value
+from informers.transport import ApiError
+from kmm.api.core import PODS, Node, Pod, PodSpec
+from kmm.api.dra import RESOURCE_SLICES, Device, ResourceSlice
+from kmm.api.module import ModuleSpec
+from kmm.rules import pods
+from kmm.rules.verdict import some
+
+
+class _Resources(Value, frozen=True):
+    limits: dict[str, str] = {}
+
+
+class _Container(Value, frozen=True):
+    resources: _Resources
+
+
+class _SpecWithLimits(PodSpec, frozen=True):
+    containers: tuple[_Container, ...] = ()
+    init_containers: tuple[_Container, ...] = ()
+
+
+class _Workload(Pod, frozen=True):
+    spec: _SpecWithLimits = _SpecWithLimits()
+
+    def requests(self, resource_names: Collection[str]) -> bool:
+        """An extended resource always has a limit, equal to its request."""
+        containers = self.spec.containers + self.spec.init_containers
+        return any(
+            c.resources.limits.get(name, "0") != "0" for c in containers for name in resource_names
+        )
+
+
+_WORKLOADS = Resource(PODS.group, PODS.versions, PODS.kind, PODS.plural, _Workload)
+_UNFINISHED = "status.phase!=Succeeded,status.phase!=Failed"
+
+
+def published(slices: Iterable[ResourceSlice]) -> list[Device]:
+    """Return the devices of one driver's slices. Only a pool's newest generation counts."""
+    specs = sorted((each.spec for each in slices), key=lambda spec: spec.pool.generation)
+    newest = {spec.pool.name: spec.pool.generation for spec in specs}
+    return [
+        d for spec in specs if spec.pool.generation == newest[spec.pool.name] for d in spec.devices
+    ]
+
+
+def offered(client: Client, spec: ModuleSpec, node: Node) -> int | None:
+    """Count a node's devices; None if the Module gives no way to."""
+    if spec.dra:
+        fields = f"spec.nodeName={node.metadata.name},spec.driver={spec.dra.driver_name}"
+        return len(published(client.list(RESOURCE_SLICES, fields=fields)))
+    if names := spec.upgrade_policy.resource_names:
+        return sum(int(parse_quantity(node.status.allocatable.get(name, "0"))) for name in names)
+    return None
+
+
+def users(
+    client: Client, node: str, drivers: set[str], resource_names: Collection[str]
+) -> list[Pod]:
+    return [
+        pod
+        for pod in client.list(_WORKLOADS, fields=f"spec.nodeName={node},{_UNFINISHED}")
+        if pod.requests(resource_names) or (drivers and drivers & drivers_held(client, pod))
+    ]
+
+
+def nodes_requesting(client: Client, resource_names: Collection[str]) -> set[str]:
+    """List every running Pod of the cluster, a page at a time, keeping none."""
+    workloads = client.list(_WORKLOADS, fields=_UNFINISHED)
+    return {pod.spec.node_name for pod in workloads if pod.requests(resource_names)}
+
+
+def drain(client: Client, in_use_by: list[Pod], *, evict: bool) -> str:
+    """Evict the Pods that something will replace, and say who is waited for and why."""
+    waits: dict[str, list[object]] = {}
+    for pod in in_use_by:
+        owner = pod.metadata.controller
+        if pod.metadata.deleting:
+            why = "stopping"
+        elif not evict:
+            why = "still running"
+        elif owner is None or owner.kind == "Node":
+            why = "not evicted, since no controller would replace it"
+        else:
+            why = _evict(client, pod)
+        waits.setdefault(why, []).append(pod.metadata.key)
+    return pods.brief("; ".join(f"{some(names)} ({why})" for why, names in sorted(waits.items())))
+
+
+def _evict(client: Client, pod: Pod) -> str:
+    meta = pod.metadata
+    eviction = {
+        "apiVersion": "policy/v1",
+        "kind": "Eviction",
+        "metadata": {"name": meta.name, "namespace": meta.namespace},
+        "deleteOptions": {"preconditions": {"uid": meta.uid}},
+    }
+    try:
+        # Here a 429 is a disruption budget's answer, not the server's plea to slow down.
+        path = client.path(PODS, *meta.key) + "/eviction"
+        client.transport.request("POST", path, body=eviction, retries=0)
+    except ApiError as error:
+        if error.code not in (404, 409):
+            return str(error)
+    return "stopping"

@@ -1,0 +1,58 @@
+"""Starts and stops worker Pods."""
+
+from datetime import UTC, datetime
+
+from controllers.helpers.cluster import Cluster
+from controllers.helpers.settings import Settings
+from controllers.helpers.worker_pod import worker_name, worker_pod
+from controllers.helpers.writes import add_finalizer, remove_finalizers
+from informers.client import Client
+from informers.resource import Key
+from kmm import labels
+from kmm.api.core import PODS, Pod
+from kmm.api.nmc import NMCS, NodeModulesConfig
+from kmm.rules import pods
+from kmm.rules.site import Site
+from kmm.rules.verdict import Start, Stop
+
+RETRY_SECONDS = 10
+
+
+class Workers:
+    def __init__(self, cluster: Cluster, client: Client, settings: Settings) -> None:
+        self._cluster = cluster
+        self._client = client
+        self._settings = settings
+
+    def start(self, step: Start, site: Site, nmc: NodeModulesConfig) -> None:
+        module, node = step.entry.key, site.node.metadata.name
+        secret = site.intent(module).spec.image_repo_secret
+        pod = worker_pod(step.action, step.entry, site.node, secret, self._settings)
+        metadata = pod["metadata"]
+        metadata["ownerReferences"] = [NMCS.as_owner(nmc)]
+        namesake = self._cluster.pods.get(Key(module.namespace, metadata["name"]))
+        worker = namesake and pods.as_worker(namesake)
+        if namesake and not (
+            worker and worker.entry.key == module and namesake.spec.node_name == node
+        ):
+            metadata["name"] = worker_name(step.action, node, module, taken=True)
+        self._client.create(PODS, pod)
+
+    def stop(self, step: Stop) -> float | None:
+        """Return the seconds to wait first, if it is too early."""
+        pod = step.worker.pod
+        if step.how == "cancel":
+            add_finalizer(self._client, PODS, pod, labels.WORKER_FINALIZER)
+            self._client.delete(PODS, pod)
+            return None
+        if step.how == "retry" and pod.metadata.creation_timestamp:
+            age = datetime.now(UTC) - datetime.fromisoformat(pod.metadata.creation_timestamp)
+            if 0 <= age.total_seconds() < RETRY_SECONDS:
+                return RETRY_SECONDS - age.total_seconds()
+        self.drop(pod)
+        return None
+
+    def drop(self, pod: Pod, *, force: bool = False) -> None:
+        remove_finalizers(self._client, PODS, pod, labels.WORKER_FINALIZER)
+        if force or not pod.metadata.deleting:
+            self._client.delete(PODS, pod, force=force)

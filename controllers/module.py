@@ -1,0 +1,156 @@
+"""Keeps a Module's finalizer, revisions, conditions and status.moduleLoader."""
+
+from collections.abc import Iterable
+from datetime import UTC, datetime
+from typing import Any
+
+from controllers.helpers import metrics, revisions
+from controllers.helpers.cluster import Cluster, made_for_its_module
+from controllers.helpers.survey import Survey
+from controllers.helpers.wake import COALESCE_SECONDS, edited
+from controllers.helpers.writes import Attempts, add_finalizer, remove_finalizers, set_status
+from controllers.runtime.controller import Watch, each, itself
+from controllers.runtime.events import Recorder
+from informers.client import Client, NotServedError
+from informers.resource import Key
+from kmm import labels
+from kmm.api.core import DAEMON_SETS, PODS, Pod
+from kmm.api.dra import DEVICE_CLASSES
+from kmm.api.images import MICS
+from kmm.api.module import MODULES, Condition, Counts, Module
+from kmm.api.nmc import NMCS
+from kmm.api.revision import REVISIONS
+from kmm.rules import pods
+from kmm.rules.conditions import Finding, conditions
+from kmm.rules.intent import Intent
+from kmm.rules.names import ROLES
+from kmm.rules.verdict import some
+
+
+class ModuleReconciler:
+    def __init__(self, cluster: Cluster, survey: Survey, client: Client, events: Recorder) -> None:
+        self._cluster = cluster
+        self._survey = survey
+        self._client = client
+        self._events = events
+
+    def watches(self) -> Iterable[Watch[Any, Key]]:
+        cluster = self._cluster
+        return [
+            Watch(cluster.modules, edited),
+            Watch(cluster.modules, itself, delay=COALESCE_SECONDS),
+            Watch(cluster.mics, itself, delay=COALESCE_SECONDS),
+            Watch(cluster.revisions, each(lambda revision: [pods.module_of(revision.metadata)])),
+        ]
+
+    def reconcile(self, key: Key) -> float | None:
+        intent, attempts = self._cluster.intent(key), Attempts()
+        module = intent.module
+        if module is None:
+            self._survey.forget_module(key)
+            metrics.forget(key)
+            return None
+        if intent.gone:
+            if labels.MODULE_FINALIZER not in module.metadata.finalizers:
+                return None
+            if self._release(intent, module, attempts):
+                return None
+        else:
+            with attempts.attempt("finalizer and revisions"):
+                self._admit(intent, module)
+        # What _admit wrote has woken us again. A status now would describe the moment before.
+        if self._cluster.intent(key).stamp == intent.stamp:
+            self._write_status(intent, module, attempts.findings)
+        attempts.raise_errors()
+        return COALESCE_SECONDS if intent.gone else None
+
+    def _admit(self, intent: Intent, module: Module) -> None:
+        add_finalizer(self._client, MODULES, module, labels.MODULE_FINALIZER)
+        stored = self._cluster.revisions_of[intent.key]
+        if intent.snapshot:
+            revisions.record(self._client, module, intent.snapshot, stored)
+        if len(stored) > revisions.HISTORY and not intent.frozen:
+            with self._survey.tally(intent) as tally:
+                in_use = set(tally.revisions)
+            in_use.update(upgrade.previous.revision for upgrade in intent.upgrades.values())
+            if intent.rollout and intent.rollout.failure:
+                in_use.add(intent.rollout.failure.last_good_revision)
+            revisions.prune(self._client, self._cluster.revisions_of[intent.key], in_use)
+
+    def _release(self, intent: Intent, module: Module, attempts: Attempts) -> bool:
+        """Let a deleted Module go once nothing of it is left."""
+        with self._survey.tally(intent) as tally:
+            if tally.reports:
+                return False
+        if left := self._leftovers(intent.key):
+            attempts.findings.append(Finding("Deleting", f"waiting for {some(left)}"))
+            return False
+        for revision in self._cluster.revisions_of[intent.key]:
+            self._client.delete(REVISIONS, revision)
+        remove_finalizers(self._client, MODULES, module, labels.MODULE_FINALIZER)
+        return True
+
+    def _leftovers(self, key: Key) -> list[str]:
+        """Ask the server, since a cache may not have heard yet of what we made."""
+        client, named = self._client, f"{labels.MODULE_NAME}={key.name}"
+        sets = client.list(DAEMON_SETS, key.namespace, labels=named)
+        ours = (s for s in sets if made_for_its_module(s.metadata) and pods.role_of(s.metadata))
+        left = [f"DaemonSet {each.metadata.name}" for each in ours]
+        made = filter(_made_by_us, client.list(PODS, key.namespace, labels=named))
+        left += [f"Pod {pod.metadata.name}" for pod in made]
+        configs = client.list(NMCS, labels=labels.module_in_use(*key))
+        left += [f"NodeModulesConfig {nmc.metadata.name}" for nmc in configs]
+        try:
+            owned = f"{named},{labels.MODULE_NAMESPACE}={key.namespace}"
+            classes = client.list(DEVICE_CLASSES, labels=owned)
+            return left + [f"DeviceClass {each.metadata.name}" for each in classes]
+        except NotServedError:
+            return left
+
+    def _write_status(self, intent: Intent, module: Module, findings: list[Finding]) -> None:
+        now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+        with self._survey.tally(intent) as tally:
+            fresh = {
+                source: found
+                for source, (stamp, found) in sorted(tally.findings.items())
+                if stamp == intent.spec_stamp
+            }
+            if not fresh.keys() >= set(ROLES):
+                return  # The plugins' reconcilers wake us when they have seen this spec.
+            findings = [*findings, *(finding for found in fresh.values() for finding in found)]
+            summary = conditions(intent, findings, tally.reasons, now)
+            counts = Counts(*map(tally.marks.count, ("eligible", "wanted", "available")))
+        old, mic = module.status, self._cluster.mics.get(intent.key)
+        fields = {
+            "conditions": (old.conditions, summary),
+            "observedGeneration": (old.observed_generation, module.metadata.generation),
+            "moduleLoader": (
+                None if old.module_loader == Counts() else old.module_loader,
+                counts if intent.spec.module_loader else None,
+            ),
+            "imageRebuildTriggerGeneration": (
+                old.image_rebuild_trigger_generation,
+                (mic.status if mic else old).image_rebuild_trigger_generation,
+            ),
+        }
+        if changes := {name: new for name, (have, new) in fields.items() if have != new}:
+            set_status(self._client, module, changes)
+            self._announce(module, summary)
+
+    def _announce(self, module: Module, summary: tuple[Condition, ...]) -> None:
+        old, new = (
+            next((c for c in each if c.type == "Degraded" and c.status == "True"), None)
+            for each in (module.status.conditions, summary)
+        )
+        if new and (old is None or old.reason != new.reason):
+            self._events.record(MODULES, module, "Warning", new.reason, pods.brief(new.message))
+        elif old and not new:
+            self._events.record(MODULES, module, "Normal", "Recovered", f"{old.reason} is over")
+
+
+def _made_by_us(pod: Pod) -> bool:
+    owner = pod.metadata.controller
+    if owner and owner.kind == DAEMON_SETS.kind:
+        # Our DaemonSets' Pods have the finalizer until they are deleted.
+        return pod.metadata.deleting or labels.NODE_LABELER_FINALIZER in pod.metadata.finalizers
+    return owner is not None and owner.kind in (NMCS.kind, MICS.kind)

@@ -1,0 +1,255 @@
+"""Brings one node to what its Modules ask: its NodeModulesConfig, labels, fence and workers."""
+
+from collections.abc import Iterable
+from datetime import datetime
+from typing import Any
+
+from controllers.helpers import metrics
+from controllers.helpers.cluster import Cluster
+from controllers.helpers.nmc import write_nmc
+from controllers.helpers.settings import Settings
+from controllers.helpers.survey import Survey
+from controllers.helpers.workers import Workers
+from controllers.helpers.writes import refused
+from controllers.runtime.controller import Watch, each
+from controllers.runtime.events import Recorder
+from informers.client import Client
+from informers.resource import Key, Object
+from informers.transport import ApiError
+from kmm.api.core import NODES, DaemonSet, Pod
+from kmm.api.images import ModuleImagesConfig
+from kmm.api.module import MODULES, Module
+from kmm.api.nmc import NMCS, NodeModulesConfig
+from kmm.rules import pods, taints
+from kmm.rules.intent import Intent, same_driver
+from kmm.rules.names import matches
+from kmm.rules.site import Site
+from kmm.rules.verdict import Start, State, Verdict
+
+POLL_SECONDS = 2.0
+"""For what no watch tells us: the containers of other people's Pods."""
+MAX_PASSES = 3
+_FAILED_ACTIONS = {
+    State.LOAD_FAILED: "Load",
+    State.UNLOAD_FAILED: "Unload",
+    State.PULL_FAILED: "Pull",
+}
+
+
+def _name(obj: Object) -> list[str]:
+    return [obj.metadata.name]
+
+
+def _node_of(pod: Pod) -> list[str]:
+    return [pod.spec.node_name] if pod.spec.node_name else []
+
+
+def _module_of(obj: Object) -> Key:
+    return pods.module_of(obj.metadata)
+
+
+def _key(obj: Object) -> Key:
+    return obj.metadata.key
+
+
+class NodeReconciler:
+    def __init__(
+        self, cluster: Cluster, survey: Survey, client: Client, events: Recorder, settings: Settings
+    ) -> None:
+        self._cluster = cluster
+        self._survey = survey
+        self._client = client
+        self._events = events
+        self._workers = Workers(cluster, client, settings)
+
+    def watches(self) -> Iterable[Watch[Any, str]]:
+        # Each Module has a lane, so that a small one never waits behind another's thousand nodes.
+        cluster = self._cluster
+        return [
+            Watch(cluster.nodes, each(_name)),
+            Watch(cluster.nmcs, each(_name)),
+            Watch(cluster.claims, each(lambda claim: claim.nodes)),
+            Watch(cluster.pods, each(_node_of), lane=_module_of),
+            Watch(cluster.modules, self._after_edit, lane=_key),
+            Watch(cluster.revisions, each(lambda r: self._nodes(_module_of(r))), lane=_module_of),
+            Watch(cluster.daemon_sets, self._after_daemon_set, lane=_module_of),
+            Watch(cluster.mics, self._after_images, lane=_key),
+        ]
+
+    def _nodes(self, key: Key) -> set[str]:
+        intent, nodes = self._cluster.intent(key), self._cluster.nodes.all()
+        selector = (
+            intent.spec.selector
+        )  # Empty for a Module that is gone: its traces may be anywhere.
+        selected = (node.metadata.name for node in nodes if matches(selector, node.metadata.labels))
+        return {*selected, *self._survey.nodes(key)}
+
+    def _after_edit(self, old: Module | None, new: Module | None) -> set[str]:
+        before, after = (Intent(_key(m), m) if m else None for m in (old, new))
+        if old and new and before and after:
+            same = old.metadata.finalizers == new.metadata.finalizers
+            if same and before.stamp == after.stamp:
+                ours, theirs = before.upgrades, after.upgrades
+                return {node for node in {*ours, *theirs} if ours.get(node) != theirs.get(node)}
+        return {node for intent in (after or before,) if intent for node in self._nodes(intent.key)}
+
+    def _after_daemon_set(self, old: DaemonSet | None, new: DaemonSet | None) -> Iterable[str]:
+        if old and new and old.metadata.uid == new.metadata.uid and old.spec == new.spec:
+            return ()
+        return each(lambda daemon_set: self._nodes(_module_of(daemon_set)))(old, new)
+
+    def _after_images(
+        self, old: ModuleImagesConfig | None, new: ModuleImagesConfig | None
+    ) -> Iterable[str]:
+        mics = [mic for mic in (old, new) if mic]
+        made_here = any(image.build or image.sign for mic in mics for image in mic.spec.images)
+        return self._nodes(_key(mics[0])) if made_here else ()
+
+    def reconcile(self, name: str) -> float | None:
+        again = None
+        for _ in range(MAX_PASSES):
+            node = self._cluster.nodes.get(Key("", name))
+            if node is None:
+                return self._clean_up_after(name)
+            site = self._cluster.site(node)
+            if site.nmc and any(o.uid != node.metadata.uid for o in _node_owners(site.nmc)):
+                return self._clean_up_after(name)
+            wrote, again = self._pass(site)
+            if not wrote:
+                break
+        return again
+
+    def _pass(self, site: Site) -> tuple[bool, float | None]:
+        """Act on one verdict for each Module. Return whether it wrote, and when to look again."""
+        name, traces = site.node.metadata.name, site.traces()
+        have = site.node.metadata.labels
+        selected = (_key(m) for m in self._cluster.modules.all() if matches(m.spec.selector, have))
+        keys = sorted({*traces, *site.recorded, *selected, *self._survey.modules(name)})
+        verdicts, waits = {key: site.verdict(key) for key in keys}, []
+        if doubtful := [key for key in keys if verdicts[key].confirm]:
+            confirmed = self._confirm(site, doubtful)
+            if any(_hangs_on_live(verdicts[key], confirmed.get(key)) for key in doubtful):
+                waits.append(POLL_SECONDS)
+            verdicts = {k: v for k, v in verdicts.items() if k not in doubtful} | confirmed
+
+        for key, verdict in list(verdicts.items()):
+            before = self._survey.state(key, name)
+            involved = (
+                key in traces or verdict.selected or (not site.intent(key).gone and verdict.loaded)
+            )
+            if not self._survey.report(site, key, verdict if involved else None, None):
+                del verdicts[key]
+                waits.append(0)
+            elif verdict.state is not before and verdict.state in _FAILED_ACTIONS:
+                metrics.WORKER_FAILURES.labels(*key, _FAILED_ACTIONS[verdict.state]).inc()
+                self._events.record(
+                    NODES, site.node, "Warning", verdict.state, f"{key}: {verdict.detail}"
+                )
+
+        wrote, errors = self._write(site, verdicts, waits)
+        for key, verdict in verdicts.items():
+            error = errors.get(key)
+            if error and refused(error):
+                self._survey.report(site, key, verdict, pods.brief(str(error)))
+            elif not error and self._survey.state(key, name) is State.WRITE_FAILED:
+                self._survey.report(site, key, verdict, "")
+        if errors:
+            raise ExceptionGroup("some writes failed", list(dict.fromkeys(errors.values())))
+        return wrote, min(waits, default=None)
+
+    def _confirm(self, site: Site, keys: list[Key]) -> dict[Key, Verdict]:
+        """Decide again on live facts. Leave out a Module for which the cache is behind."""
+        node = self._client.get(NODES, _key(site.node))
+        if node is None or node.metadata.resource_version != site.node.metadata.resource_version:
+            return {}
+        live = self._cluster.live_site(self._client, node)
+        if live.nmc is not site.nmc:
+            return {}
+        return {
+            key: live.verdict(key)
+            for key in keys
+            if live.intent(key).stamp == site.intent(key).stamp
+            and _edition(self._client.get(MODULES, key)) == _edition(site.intent(key).module)
+        }
+
+    def _write(
+        self, site: Site, verdicts: dict[Key, Verdict], waits: list[float]
+    ) -> tuple[bool, dict[Key, ApiError]]:
+        """Record first, then label, then start and stop Pods: each relies on the one before."""
+        try:
+            nmc = write_nmc(self._client, site, verdicts)
+            for key, verdict in verdicts.items():
+                self._announce(site, key, verdict)
+            wrote = self._write_node(site, verdicts) or nmc is not site.nmc
+        except ApiError as error:
+            return False, dict.fromkeys(verdicts or [Key("", "")], error)
+        errors = {}
+        for key, verdict in verdicts.items():
+            try:
+                for step in verdict.steps:
+                    if isinstance(step, Start):
+                        assert nmc is not None
+                        self._workers.start(step, site, nmc)
+                    elif wait := self._workers.stop(step):
+                        waits.append(wait)
+                        continue
+                    wrote = True
+            except ApiError as error:
+                errors[key] = error
+        return wrote, errors
+
+    def _write_node(self, site: Site, verdicts: dict[Key, Verdict]) -> bool:
+        node, holder = site.node, taints.fenced_by(site.node)
+        changes = {k: v for verdict in verdicts.values() for k, v in verdict.labels.items()}
+        fencing = [key for key, verdict in verdicts.items() if verdict.fence]
+        if holder and holder not in verdicts:
+            fencing.append(holder)
+        patch: dict[str, Any] = {"metadata": {"labels": changes}} if changes else {}
+        if (fenced := taints.with_fence(node, fencing)) != node.spec.taints:
+            patch["spec"] = {"taints": fenced}
+        if patch:
+            self._client.patch(NODES, node, patch)
+        return bool(patch)
+
+    def _announce(self, site: Site, key: Key, verdict: Verdict) -> None:
+        """Tell of a worker whose result has just been recorded."""
+        old, new = site.recorded.get(key), verdict.recorded
+        if old is new or (old and new and old.boot_id == new.boot_id and same_driver(old, new)):
+            return
+        for worker in site.workers.get(key, ()):
+            if worker.succeeded and worker.action == ("Load" if new else "Unload"):
+                message = f"{key}: {worker.entry.config.container_image}"
+                self._events.record(NODES, site.node, "Normal", f"Module{worker.action}ed", message)
+                began, ended = worker.pod.metadata.creation_timestamp, worker.exit
+                if began and ended and ended.finished_at and site.intent(key).module:
+                    took = datetime.fromisoformat(ended.finished_at) - datetime.fromisoformat(began)
+                    seconds = max(0, took.total_seconds())
+                    metrics.WORKER_SECONDS.labels(*key, worker.action).observe(seconds)
+
+    def _clean_up_after(self, name: str) -> float | None:
+        """Remove what was made for a node that is gone, or that a namesake has replaced."""
+        key = Key("", name)
+        nmc = self._cluster.nmcs.get(key)
+        workers = [pod for pod in self._cluster.pods_on[name] if pods.as_worker(pod)]
+        if nmc or workers:
+            live, cached = self._client.get(NODES, key), self._cluster.nodes.get(key)
+            if (live and live.metadata.uid) != (cached and cached.metadata.uid):
+                return POLL_SECONDS
+            for pod in workers:
+                self._workers.drop(pod, force=live is None)
+            if nmc:
+                self._client.delete(NMCS, nmc)
+        self._survey.forget_node(name)
+        return None
+
+
+def _node_owners(nmc: NodeModulesConfig) -> list[Any]:
+    return [owner for owner in nmc.metadata.owner_references if owner.kind == NODES.kind]
+
+
+def _edition(module: Module | None) -> object:
+    return module and (module.metadata.uid, module.metadata.generation)
+
+
+def _hangs_on_live(cached: Verdict, live: Verdict | None) -> bool:
+    return live is None or live.state is not cached.state or live.state is State.WAITING_FOR_HOLDERS

@@ -1,0 +1,153 @@
+"""Runs a Module's rolling upgrade: it alone writes status.rollout, and evicts.
+
+The node reconciler follows that status. Each write of it is conditional on the last, so the budget
+holds across crashes and changes of leader.
+"""
+
+from collections.abc import Iterable
+from datetime import UTC, datetime
+from heapq import nsmallest
+from typing import Any, Literal
+
+from cachetools import TTLCache
+from msgspec.structs import replace
+
+from controllers.helpers import devices
+from controllers.helpers.cluster import Cluster
+from controllers.helpers.survey import Survey
+from controllers.helpers.wake import edited
+from controllers.helpers.writes import unless_gone
+from controllers.runtime.controller import Watch, each
+from controllers.runtime.events import Recorder
+from informers.client import Client
+from informers.resource import Key
+from kmm.api.core import NODES, Node
+from kmm.api.module import MODULES, Module
+from kmm.api.rollout import Rollout, Upgrade
+from kmm.rules import pods, rollout, taints
+from kmm.rules.intent import Intent
+from kmm.rules.rollout import Observation
+from kmm.rules.site import Site
+from kmm.rules.verdict import State
+
+POLL_SECONDS = 2.0
+STEP_SECONDS = 0.1
+
+
+class RolloutReconciler:
+    def __init__(self, cluster: Cluster, survey: Survey, client: Client, events: Recorder) -> None:
+        self._cluster = cluster
+        self._survey = survey
+        self._client = client
+        self._events = events
+        self._requesting: TTLCache[tuple[str, ...], set[str]] = TTLCache(64, ttl=60)
+
+    def watches(self) -> Iterable[Watch[Any, Key]]:
+        return [
+            Watch(self._cluster.modules, edited),
+            Watch(self._cluster.revisions, each(lambda r: [pods.module_of(r.metadata)])),
+        ]
+
+    def reconcile(self, key: Key) -> float | None:
+        intent = self._cluster.intent(key)
+        module = intent.module
+        if module is None or intent.gone or intent.frozen:
+            return None
+        old, new = module.status.rollout, None
+        if intent.snapshot and intent.strategy == "Rolling":
+            new = rollout.restarted(module, intent.snapshot.driver)
+            # The nodes' verdicts follow the stored rollout, so a fresh start is stored first.
+            if new is old:
+                new = self._admit(intent, self._advance(intent, new))
+        if new != old:
+            with unless_gone():
+                self._client.patch(MODULES, module, {"status": {"rollout": new}}, status=True)
+                if old and new:
+                    self._announce(module, old, new)
+            return STEP_SECONDS
+        waiting = new and (new.nodes or self._pending(intent, new))
+        return POLL_SECONDS if waiting else None
+
+    def _advance(self, intent: Intent, state: Rollout) -> Rollout:
+        seen = {}
+        for upgrade in state.nodes:
+            if node := self._cluster.nodes.get(Key("", upgrade.node)):
+                seen[upgrade.node] = self._observe(intent, upgrade, node)
+        now = datetime.now(UTC).replace(microsecond=0)
+        return rollout.advance(state, intent.spec.upgrade_policy, seen, now)
+
+    def _observe(self, intent: Intent, upgrade: Upgrade, node: Node) -> Observation:
+        site, holder = self._cluster.site(node), taints.fenced_by(node)
+        verdict, fenced, blocker = site.verdict(intent.key), holder == intent.key, ""
+        stopped = intent.spec.upgrade_policy.paused or (intent.rollout and intent.rollout.failure)
+        called_off = upgrade.started_at is None and (stopped or verdict.turn != "pending")
+        late = upgrade.phase == "Reloading" and verdict.state is State.WAITING_FOR_HOLDERS
+        if holder and not fenced:
+            blocker = f"the Module {holder} is upgrading this node"
+        elif fenced and not called_off and (upgrade.phase == "Draining" or late):
+            blocker = self._drain(intent, site)
+        countable = verdict.healthy and upgrade.phase != "Done"
+        count = devices.offered(self._client, intent.spec, node) if countable else None
+        return Observation(verdict, node.up_since is not None, fenced, blocker, count)
+
+    def _drain(self, intent: Intent, site: Site) -> str:
+        # A Module that depends on this one is unloaded with it, so its users must go too.
+        affected = [intent.key, *site.dependents(intent.key)]
+        drivers = {driver for key in affected for driver in site.drivers(key)}
+        names = {n for key in affected for n in site.intent(key).spec.upgrade_policy.resource_names}
+        users = devices.users(self._client, site.node.metadata.name, drivers, names)
+        return devices.drain(self._client, users, evict=intent.spec.upgrade_policy.drain == "Evict")
+
+    def _pending(self, intent: Intent, state: Rollout) -> tuple[int, set[str]] | None:
+        """Return how many nodes may start and those that could, if there are any of both."""
+        with self._survey.tally(intent) as tally:
+            pending = tally.marks.get("pending", set()) - {each.node for each in state.nodes}
+            total, fenced = tally.marks.count("wanted"), tally.marks.get("fenced", ())
+            room = rollout.room(state, intent.spec.upgrade_policy, total, fenced)
+        return (room, pending) if room and pending else None
+
+    def _admit(self, intent: Intent, state: Rollout) -> Rollout:
+        room, pending = self._pending(intent, state) or (0, set())
+        nodes = filter(None, (self._cluster.nodes.get(Key("", name)) for name in pending))
+        free = [node for node in nodes if taints.fenced_by(node) is None]
+        busy = self._busy(intent) if free else set()
+        admitted = []
+        for node in nsmallest(room, free, key=lambda n: (n.metadata.name in busy, n.metadata.name)):
+            verdict = self._cluster.site(node).verdict(intent.key)
+            if verdict.turn == "pending" and verdict.wanted:
+                admitted.append(Upgrade(node.metadata.name, "Pulling", verdict.wanted))
+        return replace(state, nodes=(*state.nodes, *admitted))
+
+    def _busy(self, intent: Intent) -> set[str]:
+        dra, names = intent.spec.dra, intent.spec.upgrade_policy.resource_names
+        claims = self._cluster.claims_for[dra.driver_name] if dra else ()
+        busy = {node for claim in claims for node in claim.nodes}
+        if names:
+            # No watch has these Pods. An old answer only makes the order less than ideal.
+            requesting = self._requesting.get(names)
+            if requesting is None:
+                requesting = self._requesting[names] = devices.nodes_requesting(self._client, names)
+            busy |= requesting
+        return busy
+
+    def _announce(self, module: Module, old: Rollout, new: Rollout) -> None:
+        before = {each.node: each for each in old.nodes}
+        for upgrade in new.nodes:
+            earlier, node = before.get(upgrade.node), self._cluster.nodes.get(Key("", upgrade.node))
+            if event := earlier and _event(earlier, upgrade):
+                kind, reason, message = event
+                self._events.record(MODULES, module, kind, reason, f"{upgrade.node}: {message}")
+                if node:
+                    self._events.record(
+                        NODES, node, kind, reason, f"{module.metadata.key}: {message}"
+                    )
+
+
+def _event(old: Upgrade, new: Upgrade) -> tuple[Literal["Normal", "Warning"], str, str] | None:
+    if new.rolling_back and not old.rolling_back:
+        return "Warning", "RollingBack", new.waiting_for or "the spec has changed"
+    if old.phase == "Pulling" and new.phase == "Draining":
+        return "Normal", "UpgradeStarted", "the new image is pulled; draining"
+    if old.phase in ("Reloading", "Verifying") and new.phase == "Done" and not new.waiting_for:
+        return "Normal", "RolledBack" if new.rolling_back else "Upgraded", "healthy"
+    return None
