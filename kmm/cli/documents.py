@@ -19,9 +19,9 @@ _STRING_TAG = "tag:yaml.org,2002:str"
 
 
 class _Loader(yaml.CSafeLoader):
-    # Leave plain scalars untagged: PyYAML, unlike kubectl, reads 1:30 and 2024-01-01 as no strings.
-    yaml_implicit_resolvers: dict[Any, Any] = {}
-    DEFAULT_SCALAR_TAG = "?"
+    def resolve(self, kind: object, value: object, implicit: object) -> str:
+        """Guess no tags: PyYAML, unlike kubectl, reads 1:30 and 2024-01-01 as no strings."""
+        return "?"
 
 
 def parse(content: bytes) -> list[Any]:

@@ -92,11 +92,12 @@ def _objects(document: Any, where: str) -> Iterator[Json]:
 
 
 def _is_module(document: Json) -> bool:
-    return document["kind"] == MODULES.kind and document["apiVersion"].startswith("kmm.")
+    return bool(document["kind"] == MODULES.kind and document["apiVersion"].startswith("kmm."))
 
 
 def _module(document: Json, namespace: str) -> Module:
-    schema = module_schema() | {"required": ["metadata", "spec"]}
+    schema = module_schema()
+    schema["required"] = ["metadata", "spec"]
     schema["properties"]["apiVersion"]["enum"] = [MODULES.api_version()]
     schema["properties"]["metadata"] = _METADATA
     faults: list[str] = []

@@ -1,0 +1,140 @@
+"""Real Helm against a real API server."""
+
+import base64
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from informers.transport import ApiError
+from kmm.api.nmc import GROUP
+from kmm.sandbox.controlplane import ControlPlane
+from kmm.sandbox.manager import ACCOUNT, NAMESPACE, chart, install_chart
+from tests.harness import build
+from tests.harness.cluster import open_cluster
+from tests.harness.objects import Objects
+from tests.harness.waiting import consistently, eventually
+
+PREDECESSOR = Path(__file__).with_name("predecessor")
+CRD = "CustomResourceDefinition"
+PREFLIGHT_CRD = f"preflightvalidations.{GROUP}"
+WEBHOOKS = ("ValidatingWebhookConfiguration", "kmm-operator-validating-webhook-configuration")
+
+
+@pytest.fixture
+def plane():
+    # With this a webhook that has no Pods fails at once, and its Service's address is not dialled.
+    with ControlPlane(api_server_flags={"enable-aggregator-routing": "true"}) as plane:
+        yield plane
+
+
+def upgrade(plane, path, *arguments):
+    release = ("kmm", path, "-n", NAMESPACE, "--create-namespace")
+    plane.helm("upgrade", "--install", *release, *arguments)
+    plane.kubectl("wait", "--for=condition=Established", "crd", "--all", "--timeout=2m")
+
+
+def content(api, kind, name):
+    found = api.get(kind, name)
+    metadata = found["metadata"]
+    return metadata["uid"], metadata["generation"], found["spec"], found.get("status")
+
+
+def test_an_upgrade_brings_new_crd_fields_and_follows_a_config_map_that_is_not_ours(
+    plane, tmp_path
+):
+    older = shutil.copytree(chart(), tmp_path / "kmm")
+    crd = older / "templates/crds/modules.yaml"
+    crd.write_text(crd.read_text().replace("imageRepoSecret:", "olderName:"))
+    plane.kubectl("create", "namespace", NAMESPACE)
+    plane.kubectl("label", "namespace", NAMESPACE, "pod-security.kubernetes.io/enforce=restricted")
+    upgrade(plane, older)
+    api = Objects(plane.kubeconfig)
+    secret = {"imageRepoSecret": {"name": "pull"}}
+    assert "imageRepoSecret" not in api.create(build.module(**secret))["spec"]
+    before = api.get("Deployment", ACCOUNT, NAMESPACE)["spec"]["template"]
+
+    metadata = {"name": "kmm-operator-manager-config", "namespace": NAMESPACE}
+    data = {"controller_config.yaml": "healthProbeBindAddress: :9000\r\nmetrics:\r\n"}
+    api.create({"kind": "ConfigMap", "metadata": metadata, "data": data})
+    upgrade(plane, chart())
+
+    eventually(lambda: api.patch("Module", "gpu", {"spec": secret})["spec"]["imageRepoSecret"])
+    after = api.get("Deployment", ACCOUNT, NAMESPACE)["spec"]["template"]
+    assert after["metadata"]["annotations"] != before["metadata"]["annotations"]
+    assert after["spec"]["containers"][0]["readinessProbe"]["httpGet"]["port"] == 9000
+    assert api.get("ConfigMap", metadata["name"], NAMESPACE)["data"] == data
+    # Admitted where the restricted Pod Security Standard is enforced.
+    api.create({"kind": "Pod", "metadata": metadata, "spec": after["spec"]})
+
+
+def test_taking_over_and_going_back_keep_every_object(plane):
+    upgrade(plane, PREDECESSOR)
+    api = Objects(plane.kubeconfig)
+    bundle = {"caBundle": base64.b64encode(plane.authority.certificate).decode()}
+    injection = json.dumps({"spec": {"conversion": {"webhook": {"clientConfig": bundle}}}})
+    plane.kubectl("patch", "crd", PREFLIGHT_CRD, "--type=merge", "-p", injection)
+    modprobe = {"moduleName": "gpu", "dirName": "/opt", "firmwarePath": ""}
+    loader = build.loader(imagePullPolicy="", registryTLS={}, modprobe=modprobe)
+    api.create(build.module(moduleLoader=loader))
+    status = {"dra": {}, "devicePlugin": {}, "moduleLoader": {"desiredNumber": 1}}
+    api.patch("Module", "gpu", {"status": status}, status=True)
+    preflight = {"metadata": {"name": "next"}, "spec": {"kernelVersion": "6.12.0"}}
+    api.create({"kind": "PreflightValidation", **preflight})
+
+    def stored():
+        return content(api, "Module", "gpu"), content(api, "PreflightValidation", "next")
+
+    def edit(value):
+        try:
+            return api.patch("Module", "gpu", {"metadata": {"labels": {"edited": value}}})
+        except ApiError as error:
+            if "webhook" not in str(error):
+                raise
+            return None
+
+    before = stored()
+    eventually(lambda: not edit("under-the-dead-webhook"))
+
+    upgrade(plane, chart(), "--take-ownership", "--reset-values", "--server-side=false")
+    eventually(lambda: edit("after-the-takeover"))
+    assert api.get(*WEBHOOKS) is None
+    assert api.get(CRD, PREFLIGHT_CRD)["spec"]["conversion"] == {"strategy": "None"}
+    assert "6.12.0" in plane.kubectl("get", f"preflightvalidations.v1beta1.{GROUP}")
+    pod = api.get("Deployment", ACCOUNT, NAMESPACE)["spec"]["template"]["spec"]
+    assert ["kmm-manager" in container["image"] for container in pod["containers"]] == [True]
+    assert stored() == before
+
+    plane.kubectl("apply", "--server-side", "--force-conflicts", "-f", PREDECESSOR / "crds")
+    upgrade(plane, PREDECESSOR, "--reset-values")
+    assert api.get(*WEBHOOKS)
+    assert api.list("ValidatingAdmissionPolicy") == []
+    assert stored() == before
+
+
+def test_uninstalling_keeps_the_crds_and_unloads_nothing(plane):
+    kubeconfig = install_chart(plane)
+    plane.start_controllers()
+    with open_cluster(plane, kubeconfig) as cluster:
+        cluster.manager.start()
+        node = cluster.add_node()
+        cluster.create(build.module(moduleLoader=build.loader(), dra=build.dra()))
+        cluster.wait_ready()
+        cluster.wait_quiet()
+
+        def running():
+            pods = [pod["metadata"]["uid"] for pod in cluster.pods()]
+            return pods, cluster.labels(node), content(cluster, "nmc", node), dict(node.loaded)
+
+        before = running()
+        assert cluster.manager.stop() == 0
+        plane.helm("uninstall", "kmm", "-n", NAMESPACE)
+        assert len(cluster.list(CRD)) == 4
+        consistently(lambda: running() == before)
+
+        cluster.add_manager(kubeconfig=install_chart(plane)).start()
+        cluster.edit(tolerations=[])
+        cluster.wait_ready()
+        cluster.wait_quiet()
+        assert running() == before
