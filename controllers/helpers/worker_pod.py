@@ -161,6 +161,8 @@ def _modprobe(action: Action, entry: Entry, node: Node, settings: Settings) -> J
         "name": "worker",
         "image": settings.worker_image,
         "args": arguments,
+        # It refuses to run in another boot, where its result would go unrecorded.
+        "env": [{"name": "KMM_BOOT_ID", "value": _verbatim(entry.boot_id)}],
         "resources": _RESOURCES,
         "securityContext": security,
         "terminationMessagePolicy": "FallbackToLogsOnError",
