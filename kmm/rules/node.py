@@ -291,7 +291,7 @@ class _Decision:
             labelled = labels.plugin_ready(*intent.key, intent.role) in self.node.metadata.labels
             if not (labelled and any(pod.ready for pod in self.plugins)):
                 if self.taints:
-                    return State.TAINTED, taints.describe(self.blocking[0])
+                    return State.TAINTED, taints.describe(self.taints[0])
                 if trouble := next(filter(None, map(pods.trouble, self.plugins)), ""):
                     return State.PLUGIN_FAILED, trouble
                 return self._node_down() or (State.STARTING_PLUGIN, "its plugin is not ready")
