@@ -46,8 +46,14 @@ def definitions() -> list[Json]:
             "The kernel modules that one node should have, and has. The operator writes it.",
             "Cluster",
             [
-                _column("Wanted", ".spec.modules[*].name"),
-                _column("Loaded", ".status.modules[*].name"),
+                # A column shows only the first value that its path finds.
+                _column("Kernel", ".spec.modules[0].config.kernelVersion"),
+                _column("Wanted-1", ".spec.modules[0].name"),
+                _column("Wanted-2", ".spec.modules[1].name"),
+                _column("Wanted-3", ".spec.modules[2].name"),
+                _column("Loaded-1", ".status.modules[0].name"),
+                _column("Loaded-2", ".status.modules[1].name"),
+                _column("Loaded-3", ".status.modules[2].name"),
             ],
             short_name="nmc",
         ),

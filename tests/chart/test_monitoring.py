@@ -6,9 +6,11 @@ import time
 
 import pytest
 
+from kmm.sandbox.manager import ACCOUNT, NAMESPACE
 from tests.chart.prometheus import remembering, running
 from tests.chart.rendering import render
 from tests.harness import build
+from tests.harness.proxy import Proxy
 from tests.harness.waiting import eventually
 
 JOB = "kmm-operator-controller-metrics-service"
@@ -96,7 +98,13 @@ def test_what_would_fire_after_90_minutes(history, past):
 
 
 @pytest.fixture
-def prometheus(idle_cluster, objects):
+def proxy(idle_cluster):
+    with Proxy(idle_cluster.plane) as proxy:
+        yield proxy
+
+
+@pytest.fixture
+def prometheus(idle_cluster, proxy, objects):
     """It scrapes the manager as the ServiceMonitor says: over TLS, with a token."""
     cluster, plane = idle_cluster, idle_cluster.plane
     secure = {"secureServing": True, "enableAuthnAuthz": True}
@@ -106,6 +114,7 @@ def prometheus(idle_cluster, objects):
         "--clusterrole=kmm-operator-metrics-reader",
         f"--serviceaccount={cluster.namespace}:default",
     )
+    cluster.manager.kubeconfig = plane.service_account_kubeconfig(NAMESPACE, ACCOUNT, proxy.url)
     cluster.manager.start()
     (endpoint,) = objects["ServiceMonitor", "kmm-operator-controller"]["spec"]["endpoints"]
     assert endpoint["bearerTokenFile"]
@@ -125,13 +134,16 @@ def prometheus(idle_cluster, objects):
 
 
 def test_prometheus_scrapes_loads_the_rules_and_answers_the_whole_dashboard(
-    idle_cluster, prometheus, objects
+    idle_cluster, proxy, prometheus, objects
 ):
     cluster = idle_cluster
     cluster.add_node()
     policy = {"strategy": "Rolling", "minReadySeconds": 0}
-    cluster.create(build.module(moduleLoader=build.loader(), upgradePolicy=policy))
+    with cluster.faults.fail_load("Invalid argument"):
+        cluster.create(build.module(moduleLoader=build.loader(), upgradePolicy=policy))
+        eventually(lambda: cluster.condition("Degraded")["status"] == "True")
     cluster.wait_ready()
+    proxy.cut_watches()
 
     def answer(query):
         query = query.replace("$namespace", cluster.namespace).replace("$__rate_interval", "1m")
@@ -139,9 +151,9 @@ def test_prometheus_scrapes_loads_the_rules_and_answers_the_whole_dashboard(
         return True
 
     dashboard = json.loads(objects["ConfigMap", "kmm-operator-dashboard"]["data"]["kmm.json"])
-    for panel in dashboard["panels"]:
-        for target in panel["targets"]:
-            eventually(lambda query=target["expr"]: answer(query))
+    targets = [target for panel in dashboard["panels"] for target in panel["targets"]]
+    assert targets
+    eventually(lambda: all(answer(target["expr"]) for target in targets))
 
     def loaded_rules():
         (group,) = prometheus("rules")["groups"]

@@ -21,8 +21,13 @@ spec:
     subresources:
       status: {}
     additionalPrinterColumns:
-    - {name: Wanted, type: string, jsonPath: '.spec.modules[*].name'}
-    - {name: Loaded, type: string, jsonPath: '.status.modules[*].name'}
+    - {name: Kernel, type: string, jsonPath: '.spec.modules[0].config.kernelVersion'}
+    - {name: Wanted-1, type: string, jsonPath: '.spec.modules[0].name'}
+    - {name: Wanted-2, type: string, jsonPath: '.spec.modules[1].name'}
+    - {name: Wanted-3, type: string, jsonPath: '.spec.modules[2].name'}
+    - {name: Loaded-1, type: string, jsonPath: '.status.modules[0].name'}
+    - {name: Loaded-2, type: string, jsonPath: '.status.modules[1].name'}
+    - {name: Loaded-3, type: string, jsonPath: '.status.modules[2].name'}
     - {name: Age, type: date, jsonPath: .metadata.creationTimestamp}
     schema:
       openAPIV3Schema:
