@@ -8,7 +8,6 @@ spec:
     example.com/hello: "true"
   upgradePolicy:
     strategy: Rolling
-    progressDeadlineSeconds: 180
   moduleLoader:
     container:
       containerImage: registry.example.com/hello-module:1.0-${KERNEL_FULL_VERSION}

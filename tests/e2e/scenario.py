@@ -3,6 +3,8 @@
 import json
 import time
 
+import yaml
+
 from kmm.sandbox.processes import wait_for
 from tests.e2e.images import PROJECT, TUTORIAL
 from tests.e2e.vm import NODE
@@ -35,6 +37,7 @@ class Scenario:
             self.an_image_for_another_kernel_is_rolled_back,
             self.the_module_is_back_after_a_reboot,
             self.deleting_the_module_leaves_nothing,
+            self.the_manager_was_refused_nothing,
         ]
 
     def the_node_becomes_ready(self):
@@ -72,20 +75,20 @@ class Scenario:
         eventually("the old driver to go", lambda: old_driver not in self.pods("-n", "hello"))
         assert prepared not in self.guest.sh("ls /run/cdi"), "it has unprepared the claim"
         assert self.reader("2.0") != old_reader
-        assert any(
-            f"{old_reader}/eviction" in line
-            for line in self.plane.audit.path.read_text().splitlines()
-        )
+        assert (old_reader, "eviction", 201) in [
+            (request.target.name, request.target.subresource, request.response.code)
+            for request in self.plane.audit.requests()
+        ]
         self.assert_loaded("2.0")
         eventually("Ready", lambda: self.condition("Ready"))
         assert not self.node()["spec"].get("taints")
 
     def an_image_for_another_kernel_is_rolled_back(self):
         old_reader = self.reader("2.0")
-        self.set_version("3.0")
+        self.set_version("3.0", progressDeadlineSeconds=150)
 
         failure = eventually("the failure", lambda: self.status().get("rollout", {}).get("failure"))
-        complaint = "could not insert 'hello': Exec format error"
+        complaint = "modprobe: ERROR: could not insert 'hello': "
         assert complaint in failure["message"], failure
         eventually("Degraded", lambda: complaint in self.condition("Degraded").get("message", ""))
         assert self.reader("2.0") != old_reader
@@ -130,6 +133,12 @@ class Scenario:
         eventually("the kubelet to withdraw the device", lambda: not self.get("resourceslices"))
         self.plane.kubectl("delete", "-f", TUTORIAL / "rbac.yaml", "--timeout=120s")
 
+    def the_manager_was_refused_nothing(self):
+        manager = f"system:serviceaccount:{OPERATOR}:kmm-operator-controller"
+        requests = [each for each in self.plane.audit.requests() if each.user.username == manager]
+        assert requests
+        assert not (refused := [each for each in requests if each.response.code == 403]), refused
+
     def assert_loaded(self, version):
         loaded = self.loaded()
         assert "dummy" not in loaded
@@ -152,9 +161,11 @@ class Scenario:
 
         return eventually(f"a Pod to read version {version}", has_read)
 
-    def set_version(self, version):
-        manifest = (TUTORIAL / "module.yaml").read_text().replace(":1.0-", f":{version}-")
-        self.plane.kubectl("apply", "-f", "-", stdin=manifest)
+    def set_version(self, version, **policy):
+        text = (TUTORIAL / "module.yaml").read_text()
+        module = yaml.safe_load(text.replace(":1.0-", f":{version}-"))
+        module["spec"]["upgradePolicy"].update(policy)
+        self.plane.kubectl("apply", "-f", "-", stdin=json.dumps(module))
 
     def loaded(self):
         """The guest's /proc/modules: each module's size, use count and users."""

@@ -20,6 +20,8 @@ NODE = "guest"
 # The guest's network is the Service range, so Pods reach the API server without kube-proxy.
 API_SERVER = "10.96.0.1:443"
 REGISTRY = "10.96.0.5:80"
+# With fixed addresses the emulator translates a program once, not at each start.
+FASTER = "norandmaps mitigations=off init_on_alloc=0 audit=0"
 
 
 def run(*command, timeout=900):
@@ -79,7 +81,7 @@ class Guest:
             ("-serial", "stdio"),
             ("-kernel", boot / f"vmlinuz-{kernel}"),
             ("-initrd", boot / f"initrd.img-{kernel}"),
-            ("-append", "root=/dev/vda rw console=ttyS0 net.ifnames=0 mitigations=off quiet"),
+            ("-append", f"root=/dev/vda rw console=ttyS0 net.ifnames=0 quiet {FASTER}"),
             ("-drive", f"file={_disk()},format=raw,if=virtio,snapshot=on"),
             ("-netdev", f"user,id=net,restrict=on,ipv6=off,net=10.96.0.0/24,{forwards}"),
             ("-device", "virtio-net-pci,netdev=net,romfile="),
