@@ -66,7 +66,7 @@ def update_problems(old: Module, new: Module) -> list[str]:
 
 def _set(field: str, of: str = "self") -> str:
     """CEL for a string or a list that is present and not empty."""
-    return f"size({of}.?{field.replace('.', '.?')}.orValue('')) > 0"
+    return f"{of}.?{field.replace('.', '.?')}.optMap(it, size(it) > 0).orValue(false)"
 
 
 def _compiles(regexp: str) -> bool:
@@ -179,7 +179,7 @@ def _mappings() -> Iterator[Rule]:
         _MAPPING,
         "has both or neither of literal and regexp; set exactly one",
         lambda m, _: bool(m.literal) != bool(m.regexp),
-        f"({_set('literal')}) != ({_set('regexp')})",
+        f"{_set('literal')} != {_set('regexp')}",
     )
     message = "does not compile; use RE2 syntax, which has no look-around or back-references"
     yield Rule(
@@ -213,7 +213,7 @@ def _images(path: str) -> Iterator[Rule]:
             not any(c.in_tree_module_to_remove for c in (own, _loader(module)))
             or not any(c.in_tree_modules_to_remove for c in (own, _loader(module)))
         ),
-        " || ".join(f"![self, variables.loader].exists(c, {_set(f, 'c')})" for f in (one, many)),
+        " || ".join(f"!({_set(f)} || {_set(f, 'variables.loader')})" for f in (one, many)),
     )
     yield from _selector(f"{path}.build.selector")
     yield Rule(

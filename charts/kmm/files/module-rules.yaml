@@ -70,12 +70,12 @@ validations:
 - expression: object.?spec.?tolerations.orValue([]).all(self, self.?effect.optMap(self, self in ["", "NoSchedule", "PreferNoSchedule", "NoExecute"]).orValue(true))
   messageExpression: '"spec.tolerations[" + string(object.spec.tolerations.map(self, self.?effect.optMap(self, self in ["", "NoSchedule", "PreferNoSchedule", "NoExecute"]).orValue(true)).indexOf(false))
     + '']'' + ".effect: is not a known value; use NoSchedule, PreferNoSchedule or NoExecute"'
-- expression: object.?spec.?tolerations.orValue([]).all(self, size(self.?key.orValue('')) > 0 || self.?operator.orValue('') == 'Exists')
-  messageExpression: '"spec.tolerations[" + string(object.spec.tolerations.map(self, size(self.?key.orValue('''')) > 0 || self.?operator.orValue('''') == ''Exists'').indexOf(false)) + '']'' + ": has no
-    key; give one, or set operator to Exists"'
-- expression: object.?spec.?tolerations.orValue([]).all(self, !(size(self.?value.orValue('')) > 0 && self.?operator.orValue('') == 'Exists'))
-  messageExpression: '"spec.tolerations[" + string(object.spec.tolerations.map(self, !(size(self.?value.orValue('''')) > 0 && self.?operator.orValue('''') == ''Exists'')).indexOf(false)) + '']'' + ": has
-    a value that the operator Exists would ignore; remove it, or use Equal"'
+- expression: object.?spec.?tolerations.orValue([]).all(self, self.?key.optMap(it, size(it) > 0).orValue(false) || self.?operator.orValue('') == 'Exists')
+  messageExpression: '"spec.tolerations[" + string(object.spec.tolerations.map(self, self.?key.optMap(it, size(it) > 0).orValue(false) || self.?operator.orValue('''') == ''Exists'').indexOf(false)) + '']''
+    + ": has no key; give one, or set operator to Exists"'
+- expression: object.?spec.?tolerations.orValue([]).all(self, !(self.?value.optMap(it, size(it) > 0).orValue(false) && self.?operator.orValue('') == 'Exists'))
+  messageExpression: '"spec.tolerations[" + string(object.spec.tolerations.map(self, !(self.?value.optMap(it, size(it) > 0).orValue(false) && self.?operator.orValue('''') == ''Exists'')).indexOf(false))
+    + '']'' + ": has a value that the operator Exists would ignore; remove it, or use Equal"'
 - expression: object.?spec.?tolerations.orValue([]).all(self, !has(self.tolerationSeconds) || self.?effect.orValue('') == 'NoExecute')
   messageExpression: '"spec.tolerations[" + string(object.spec.tolerations.map(self, !has(self.tolerationSeconds) || self.?effect.orValue('''') == ''NoExecute'').indexOf(false)) + '']'' + ": has tolerationSeconds;
     remove it, or set effect to NoExecute"'
@@ -116,16 +116,17 @@ validations:
   message: 'spec.moduleLoader.container.imagePullPolicy: is not a known value; use Always, IfNotPresent or Never'
 - expression: object.?spec.?moduleLoader.?container.?kernelMappings.optMap(self, size(self) > 0).orValue(true)
   message: 'spec.moduleLoader.container.kernelMappings: is empty; add a mapping'
-- expression: object.?spec.?moduleLoader.?container.?kernelMappings.orValue([]).all(self, (size(self.?literal.orValue('')) > 0) != (size(self.?regexp.orValue('')) > 0))
-  messageExpression: '"spec.moduleLoader.container.kernelMappings[" + string(object.spec.moduleLoader.container.kernelMappings.map(self, (size(self.?literal.orValue('''')) > 0) != (size(self.?regexp.orValue(''''))
-    > 0)).indexOf(false)) + '']'' + ": has both or neither of literal and regexp; set exactly one"'
+- expression: object.?spec.?moduleLoader.?container.?kernelMappings.orValue([]).all(self, self.?literal.optMap(it, size(it) > 0).orValue(false) != self.?regexp.optMap(it, size(it) > 0).orValue(false))
+  messageExpression: '"spec.moduleLoader.container.kernelMappings[" + string(object.spec.moduleLoader.container.kernelMappings.map(self, self.?literal.optMap(it, size(it) > 0).orValue(false) != self.?regexp.optMap(it,
+    size(it) > 0).orValue(false)).indexOf(false)) + '']'' + ": has both or neither of literal and regexp; set exactly one"'
 - expression: 'object.?spec.?moduleLoader.?container.?kernelMappings.orValue([]).all(self, self.?regexp.optMap(self, string(''''.matches(self)) != ''spec.moduleLoader.container.kernelMappings[].regexp:
     does not compile; use RE2 syntax, which has no look-around or back-references'').orValue(true))'
   messageExpression: '"spec.moduleLoader.container.kernelMappings[" + string(object.spec.moduleLoader.container.kernelMappings.map(self, self.?regexp.optMap(self, string(''''.matches(self)) != ''spec.moduleLoader.container.kernelMappings[].regexp:
     does not compile; use RE2 syntax, which has no look-around or back-references'').orValue(true)).indexOf(false)) + '']'' + ".regexp: does not compile; use RE2 syntax, which has no look-around or back-references"'
-- expression: object.?spec.?moduleLoader.?container.?kernelMappings.orValue([]).all(self, size(self.?containerImage.orValue('')) > 0 || size(variables.loader.?containerImage.orValue('')) > 0)
-  messageExpression: '"spec.moduleLoader.container.kernelMappings[" + string(object.spec.moduleLoader.container.kernelMappings.map(self, size(self.?containerImage.orValue('''')) > 0 || size(variables.loader.?containerImage.orValue(''''))
-    > 0).indexOf(false)) + '']'' + ": has no image; set containerImage here or on the container"'
+- expression: object.?spec.?moduleLoader.?container.?kernelMappings.orValue([]).all(self, self.?containerImage.optMap(it, size(it) > 0).orValue(false) || variables.loader.?containerImage.optMap(it, size(it)
+    > 0).orValue(false))
+  messageExpression: '"spec.moduleLoader.container.kernelMappings[" + string(object.spec.moduleLoader.container.kernelMappings.map(self, self.?containerImage.optMap(it, size(it) > 0).orValue(false) || variables.loader.?containerImage.optMap(it,
+    size(it) > 0).orValue(false)).indexOf(false)) + '']'' + ": has no image; set containerImage here or on the container"'
 - expression: object.?spec.?moduleLoader.?container.?containerImage.optMap(self, self == '' || self.matches(r'[:@]')).orValue(true)
   message: 'spec.moduleLoader.container.containerImage: has no tag or digest; add one'
 - expression: object.?spec.?moduleLoader.?container.?containerImage.optMap(self, self == '' || self.matches(r'^([^$]|\$[^{]|\$\{\w+(:?[-=+]([^$}]|\$[^{}])*\$?)?\})*\$?$')).orValue(true)
@@ -140,8 +141,8 @@ validations:
 - expression: object.?spec.?moduleLoader.?container.?inTreeModulesToRemove.orValue([]).all(self, self == '' || self.matches(r'^[^-]') && !self.matches(r'[[:space:][:cntrl:]\\]'))
   messageExpression: '"spec.moduleLoader.container.inTreeModulesToRemove[" + string(object.spec.moduleLoader.container.inTreeModulesToRemove.map(self, self == '''' || self.matches(r''^[^-]'') && !self.matches(r''[[:space:][:cntrl:]\\]'')).indexOf(false))
     + '']'' + ": is no kernel module''s name; give one word that does not start with ''-''"'
-- expression: object.?spec.?moduleLoader.?container.optMap(self, ![self, variables.loader].exists(c, size(c.?inTreeModuleToRemove.orValue('')) > 0) || ![self, variables.loader].exists(c, size(c.?inTreeModulesToRemove.orValue(''))
-    > 0)).orValue(true)
+- expression: object.?spec.?moduleLoader.?container.optMap(self, !(self.?inTreeModuleToRemove.optMap(it, size(it) > 0).orValue(false) || variables.loader.?inTreeModuleToRemove.optMap(it, size(it) > 0).orValue(false))
+    || !(self.?inTreeModulesToRemove.optMap(it, size(it) > 0).orValue(false) || variables.loader.?inTreeModulesToRemove.optMap(it, size(it) > 0).orValue(false))).orValue(true)
   message: 'spec.moduleLoader.container: mixes inTreeModuleToRemove with inTreeModulesToRemove, here or on the container; use only inTreeModulesToRemove'
 - expression: object.?spec.?moduleLoader.?container.?build.?selector.optMap(self, self.all(key, key.matches(r'^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[[:alnum:]]([-\w.]{0,61}[[:alnum:]])?$')
     && !key.matches(r'.{254}/'))).orValue(true)
@@ -149,7 +150,7 @@ validations:
     at each end'
 - expression: object.?spec.?moduleLoader.?container.?build.?selector.optMap(self, self.all(key, self[key].matches(r'^([[:alnum:]]([-\w.]{0,61}[[:alnum:]])?)?$'))).orValue(true)
   message: 'spec.moduleLoader.container.build.selector: has a value that is no label value; use up to 63 letters, digits, ''-'', ''_'' and ''.'', with a letter or digit at each end'
-- expression: object.?spec.?moduleLoader.?container.?sign.optMap(self, size(self.?filesToSign.orValue('')) > 0).orValue(true)
+- expression: object.?spec.?moduleLoader.?container.?sign.optMap(self, self.?filesToSign.optMap(it, size(it) > 0).orValue(false)).orValue(true)
   message: 'spec.moduleLoader.container.sign: has no filesToSign; list the kernel modules to sign'
 - expression: object.?spec.?moduleLoader.?container.?sign.?filesToSign.orValue([]).all(self, self.startsWith(variables.root) && !(self + '/').contains('/../'))
   messageExpression: '"spec.moduleLoader.container.sign.filesToSign[" + string(object.spec.moduleLoader.container.sign.filesToSign.map(self, self.startsWith(variables.root) && !(self + ''/'').contains(''/../'')).indexOf(false))
@@ -175,11 +176,11 @@ validations:
     self.matches(r''^[^-]'') && !self.matches(r''[[:space:][:cntrl:]\\]''))).indexOf(false)) + '']'' + ".inTreeModulesToRemove[" + string(object.spec.moduleLoader.container.kernelMappings.filter(self, !(self.?inTreeModulesToRemove.orValue([]).all(self,
     self == '''' || self.matches(r''^[^-]'') && !self.matches(r''[[:space:][:cntrl:]\\]''))))[0].inTreeModulesToRemove.map(self, self == '''' || self.matches(r''^[^-]'') && !self.matches(r''[[:space:][:cntrl:]\\]'')).indexOf(false))
     + '']'' + ": is no kernel module''s name; give one word that does not start with ''-''"'
-- expression: object.?spec.?moduleLoader.?container.?kernelMappings.orValue([]).all(self, ![self, variables.loader].exists(c, size(c.?inTreeModuleToRemove.orValue('')) > 0) || ![self, variables.loader].exists(c,
-    size(c.?inTreeModulesToRemove.orValue('')) > 0))
-  messageExpression: '"spec.moduleLoader.container.kernelMappings[" + string(object.spec.moduleLoader.container.kernelMappings.map(self, ![self, variables.loader].exists(c, size(c.?inTreeModuleToRemove.orValue(''''))
-    > 0) || ![self, variables.loader].exists(c, size(c.?inTreeModulesToRemove.orValue('''')) > 0)).indexOf(false)) + '']'' + ": mixes inTreeModuleToRemove with inTreeModulesToRemove, here or on the container;
-    use only inTreeModulesToRemove"'
+- expression: object.?spec.?moduleLoader.?container.?kernelMappings.orValue([]).all(self, !(self.?inTreeModuleToRemove.optMap(it, size(it) > 0).orValue(false) || variables.loader.?inTreeModuleToRemove.optMap(it,
+    size(it) > 0).orValue(false)) || !(self.?inTreeModulesToRemove.optMap(it, size(it) > 0).orValue(false) || variables.loader.?inTreeModulesToRemove.optMap(it, size(it) > 0).orValue(false)))
+  messageExpression: '"spec.moduleLoader.container.kernelMappings[" + string(object.spec.moduleLoader.container.kernelMappings.map(self, !(self.?inTreeModuleToRemove.optMap(it, size(it) > 0).orValue(false)
+    || variables.loader.?inTreeModuleToRemove.optMap(it, size(it) > 0).orValue(false)) || !(self.?inTreeModulesToRemove.optMap(it, size(it) > 0).orValue(false) || variables.loader.?inTreeModulesToRemove.optMap(it,
+    size(it) > 0).orValue(false))).indexOf(false)) + '']'' + ": mixes inTreeModuleToRemove with inTreeModulesToRemove, here or on the container; use only inTreeModulesToRemove"'
 - expression: object.?spec.?moduleLoader.?container.?kernelMappings.orValue([]).all(self, self.?build.?selector.optMap(self, self.all(key, key.matches(r'^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[[:alnum:]]([-\w.]{0,61}[[:alnum:]])?$')
     && !key.matches(r'.{254}/'))).orValue(true))
   messageExpression: '"spec.moduleLoader.container.kernelMappings[" + string(object.spec.moduleLoader.container.kernelMappings.map(self, self.?build.?selector.optMap(self, self.all(key, key.matches(r''^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[[:alnum:]]([-\w.]{0,61}[[:alnum:]])?$'')
@@ -188,19 +189,19 @@ validations:
 - expression: object.?spec.?moduleLoader.?container.?kernelMappings.orValue([]).all(self, self.?build.?selector.optMap(self, self.all(key, self[key].matches(r'^([[:alnum:]]([-\w.]{0,61}[[:alnum:]])?)?$'))).orValue(true))
   messageExpression: '"spec.moduleLoader.container.kernelMappings[" + string(object.spec.moduleLoader.container.kernelMappings.map(self, self.?build.?selector.optMap(self, self.all(key, self[key].matches(r''^([[:alnum:]]([-\w.]{0,61}[[:alnum:]])?)?$''))).orValue(true)).indexOf(false))
     + '']'' + ".build.selector: has a value that is no label value; use up to 63 letters, digits, ''-'', ''_'' and ''.'', with a letter or digit at each end"'
-- expression: object.?spec.?moduleLoader.?container.?kernelMappings.orValue([]).all(self, self.?sign.optMap(self, size(self.?filesToSign.orValue('')) > 0).orValue(true))
-  messageExpression: '"spec.moduleLoader.container.kernelMappings[" + string(object.spec.moduleLoader.container.kernelMappings.map(self, self.?sign.optMap(self, size(self.?filesToSign.orValue('''')) > 0).orValue(true)).indexOf(false))
+- expression: object.?spec.?moduleLoader.?container.?kernelMappings.orValue([]).all(self, self.?sign.optMap(self, self.?filesToSign.optMap(it, size(it) > 0).orValue(false)).orValue(true))
+  messageExpression: '"spec.moduleLoader.container.kernelMappings[" + string(object.spec.moduleLoader.container.kernelMappings.map(self, self.?sign.optMap(self, self.?filesToSign.optMap(it, size(it) > 0).orValue(false)).orValue(true)).indexOf(false))
     + '']'' + ".sign: has no filesToSign; list the kernel modules to sign"'
 - expression: object.?spec.?moduleLoader.?container.?kernelMappings.orValue([]).all(self, self.?sign.?filesToSign.orValue([]).all(self, self.startsWith(variables.root) && !(self + '/').contains('/../')))
   messageExpression: '"spec.moduleLoader.container.kernelMappings[" + string(object.spec.moduleLoader.container.kernelMappings.map(self, self.?sign.?filesToSign.orValue([]).all(self, self.startsWith(variables.root)
     && !(self + ''/'').contains(''/../''))).indexOf(false)) + '']'' + ".sign.filesToSign[" + string(object.spec.moduleLoader.container.kernelMappings.filter(self, !(self.?sign.?filesToSign.orValue([]).all(self,
     self.startsWith(variables.root) && !(self + ''/'').contains(''/../''))))[0].sign.filesToSign.map(self, self.startsWith(variables.root) && !(self + ''/'').contains(''/../'')).indexOf(false)) + '']''
     + ": is outside modprobe.dirName; give a path under it (/opt by default) with no ''..'' step"'
-- expression: object.?spec.?moduleLoader.?container.?modprobe.optMap(self, !(size(self.?moduleName.orValue('')) > 0 && (size(self.?rawArgs.?load.orValue('')) > 0 || size(self.?rawArgs.?unload.orValue(''))
-    > 0))).orValue(true)
+- expression: object.?spec.?moduleLoader.?container.?modprobe.optMap(self, !(self.?moduleName.optMap(it, size(it) > 0).orValue(false) && (self.?rawArgs.?load.optMap(it, size(it) > 0).orValue(false) || self.?rawArgs.?unload.optMap(it,
+    size(it) > 0).orValue(false)))).orValue(true)
   message: 'spec.moduleLoader.container.modprobe: has both moduleName and rawArgs; remove one of them'
-- expression: object.?spec.?moduleLoader.?container.?modprobe.optMap(self, size(self.?moduleName.orValue('')) > 0 || size(self.?rawArgs.?load.orValue('')) > 0 && size(self.?rawArgs.?unload.orValue(''))
-    > 0).orValue(true)
+- expression: object.?spec.?moduleLoader.?container.?modprobe.optMap(self, self.?moduleName.optMap(it, size(it) > 0).orValue(false) || self.?rawArgs.?load.optMap(it, size(it) > 0).orValue(false) && self.?rawArgs.?unload.optMap(it,
+    size(it) > 0).orValue(false)).orValue(true)
   message: 'spec.moduleLoader.container.modprobe: has no moduleName; set it, or both rawArgs.load and rawArgs.unload'
 - expression: object.?spec.?moduleLoader.?container.?modprobe.?moduleName.optMap(self, self == '' || self.matches(r'^[^-]') && !self.matches(r'[[:space:][:cntrl:]\\]')).orValue(true)
   message: 'spec.moduleLoader.container.modprobe.moduleName: is no kernel module''s name; give one word that does not start with ''-'''

@@ -1,0 +1,57 @@
+"""What the chart puts in a cluster, seen from there."""
+
+import json
+
+from kmm.api.images import MICS
+from kmm.api.nmc import NMCS
+from kmm.sandbox.nodes.fleet import KERNEL
+from tests.harness import build
+from tests.harness.waiting import eventually
+
+
+def test_kubectl_get_shows_how_far_each_module_and_node_has_got(cluster):
+    node = cluster.add_node()
+    cluster.create(build.module(moduleLoader=build.loader(), dra=build.dra()))
+    cluster.create(build.module("nic", moduleLoader=build.loader(modprobe={"moduleName": "nic"})))
+    cluster.wait_ready()
+    cluster.wait_ready("nic")
+    cluster.wait_quiet(seconds=1)
+
+    def row(*what):
+        """Without the age."""
+        table = cluster.plane.kubectl("get", *what, "-n", cluster.namespace, "--no-headers")
+        return table.split()[:-1]
+
+    reason = cluster.condition("Ready")["reason"]
+    assert row("module", "gpu") == ["gpu", "True", "1", "1", "1", reason]
+    name, kernel, *modules = row("nmc", str(node))
+    assert (name, kernel, sorted(modules)) == (str(node), KERNEL, ["gpu", "gpu", "nic", "nic"])
+
+
+def test_the_admission_policies_pass_the_type_check_against_the_crd(idle_cluster):
+    def checked():
+        policies = idle_cluster.list("ValidatingAdmissionPolicy")
+        return [policy["status"]["typeChecking"] for policy in policies]
+
+    assert eventually(checked) == [{}, {}]
+
+
+def test_what_the_go_operator_wrote_is_kept_whole_and_decodes(idle_cluster):
+    config = {
+        "kernelVersion": KERNEL,
+        "containerImage": build.IMAGE,
+        "imagePullPolicy": "",
+        "insecurePull": False,
+        "modprobe": {"moduleName": "gpu", "dirName": "/opt", "args": {}},
+    }
+    entry = {"name": "gpu", "namespace": "a", "serviceAccountName": "", "config": config}
+    image = {"image": build.IMAGE, "kernelVersion": KERNEL, "dirName": "/opt", "registryTLS": {}}
+    images = {"images": [image], "imagePullPolicy": "", "imageRepoSecret": {"name": ""}}
+    for resource, spec, status in [
+        (NMCS, {"modules": [entry]}, {"modules": [entry | {"bootId": "1"}]}),
+        (MICS, images, {"imagesStates": [{"image": build.IMAGE, "status": "NeedsBuilding"}]}),
+    ]:
+        idle_cluster.create({"kind": resource.kind, "metadata": {"name": "old"}, "spec": spec})
+        stored = idle_cluster.patch(resource.kind, "old", {"status": status}, status=True)
+        assert (stored["spec"], stored["status"]) == (spec, status)
+        assert resource.decode(json.dumps(stored).encode()).status != resource.type(None).status
