@@ -17,6 +17,7 @@ from kmm.rules import names, taints
 from kmm.rules.pods import Action
 
 CONFIG_PATH = "/etc/kmm-worker/config.yaml"
+_FIRMWARE_CLASS = "/sys/module/firmware_class/parameters"
 
 # Users' paths come as arguments, so they stay text. The image may have only sh, mkdir and cp.
 _EXTRACT = """\
@@ -155,7 +156,11 @@ def _modprobe(action: Action, entry: Entry, node: Node, settings: Settings) -> J
         volumes.append({"name": "lib-firmware", "hostPath": host_path})
         mounts.append({"name": "lib-firmware", "mountPath": folder})
         arguments += ["--firmware-path", _verbatim(folder)]
-        if action == "Load":  # It writes firmware_class's path under /sys.
+        if action == "Load":
+            # It sets firmware_class's path, and containerd makes even a privileged /sys read-only.
+            sysfs = {"path": _FIRMWARE_CLASS, "type": "Directory"}
+            volumes.append({"name": "firmware-class", "hostPath": sysfs})
+            mounts.append({"name": "firmware-class", "mountPath": _FIRMWARE_CLASS})
             security = {"privileged": True, "runAsUser": settings.run_as_user}
     worker = {
         "name": "worker",

@@ -11,6 +11,7 @@ from kmm.rules.verdict import Reason, State, some
 
 MAX_FINDINGS = 8
 MAX_DETAILS = 3
+MAX_MESSAGE = 8000
 _ORDER = {state: rank for rank, state in enumerate(State)}
 
 
@@ -80,6 +81,7 @@ def conditions(
         since = old.last_transition_time if old and old.status == str(true) else now
         lines = (f"{each.reason}: {each.message}" for each in causes[:MAX_FINDINGS])
         message = "\n".join(lines) if len(causes) > 1 else causes[0].message
+        message = message if len(message) <= MAX_MESSAGE else message[: MAX_MESSAGE - 1] + "…"
         generation = intent.module.metadata.generation
         result.append(Condition(kind, str(true), str(causes[0].reason), message, since, generation))
     return (*result, *before.values())

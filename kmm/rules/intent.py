@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
+from threading import Lock
 
+from cachetools import LRUCache, cached
 from msgspec.structs import replace
 
 from informers.resource import Key, Meta
@@ -50,6 +52,12 @@ def same_driver(one: Entry, other: Entry) -> bool:
     )
 
 
+# Every write of a Module's status makes a new intent, with the same spec.
+@cached(LRUCache(4096), lambda m: names.digest(m.metadata.key, m.spec, m.unreadable), Lock())
+def _problems(module: Module) -> list[str]:
+    return validation.problems(module)
+
+
 @dataclass(frozen=True)
 class Intent:
     key: Key
@@ -73,7 +81,7 @@ class Intent:
 
     @cached_property
     def problems(self) -> list[str]:
-        return validation.problems(self.module) if self.module else []
+        return _problems(self.module) if self.module else []
 
     @cached_property
     def snapshot(self) -> Snapshot | None:

@@ -1,0 +1,64 @@
+"""Shows that the tests can fail: removes each invariant's guard in turn, in a copy of the tree."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+ROOT = Path(__file__).parents[2]
+MODEL = "tests/model"
+
+
+class Mutant(NamedTuple):
+    invariant: str
+    path: str
+    guard: str
+    without: str
+    test: str = MODEL
+
+
+NODE, LABELS = "kmm/rules/node.py", "kmm/rules/node_labels.py"
+MUTANTS = [
+    Mutant("1 wait for the plugin", NODE, "if self.plugins or self.held", "if self.held"),
+    Mutant("2 keep the driver", LABELS, "stops_driver and bool(view.holders)", "False"),
+    Mutant("2 look live first", NODE, "verdict.confirm = changes.stops_driver or", "_ ="),
+    Mutant(
+        "3 notice a reboot",
+        "kmm/rules/kernel_state.py",
+        "return entry.boot_id == node.status.node_info.boot_id",
+        "return True",
+    ),
+    Mutant("3 own kernel", "kmm/rules/intent.py", "had.config.kernel_version == kernel", "True"),
+    Mutant("4 a taint", NODE, "leaving = wanted is None", "leaving = self.taints or not wanted"),
+    Mutant("4 a dependency's taint", NODE, " and key not in excused", ""),
+    Mutant("5 pull first", NODE, "self.differs and verdict.pulled", "self.differs"),
+    Mutant("6 others' taints", "kmm/rules/taints.py", "(*others, *map(", "(*map("),
+    Mutant("7 a cancelled loader", NODE, 'Stop(worker, "cancel")', 'Stop(worker, "drop")'),
+    Mutant("8 go quiet", NODE, "if needed and not leaving:", "if False:"),
+    Mutant("9 show a wait", NODE, "if loaded and self.differs:", "if False:"),
+    Mutant("budget", "kmm/rules/rollout.py", "return max(0, budget - ", "return max(9, "),
+]
+
+
+def caught(mutant):
+    with tempfile.TemporaryDirectory() as folder:
+        copy = shutil.copytree(ROOT, Path(folder, "kmm"), ignore=shutil.ignore_patterns(".*"))
+        source = (copy / mutant.path).read_text()
+        assert source.count(mutant.guard) == 1, f"{mutant.path} has changed: {mutant.guard}"
+        (copy / mutant.path).write_text(source.replace(mutant.guard, mutant.without))
+        command = [sys.executable, "-m", "pytest", "-xq", "--tb=line", mutant.test]
+        env = os.environ | {"PYTHONPATH": str(copy), "HISTORIES": "3000"}
+        run = subprocess.run(command, cwd=copy, env=env, capture_output=True, text=True)
+    # Any other code is pytest's own trouble, such as a test that does not exist.
+    cause = next((line for line in run.stdout.splitlines() if line.startswith("E ")), "")
+    verdict = "caught" if run.returncode == 1 else "MISSED"
+    print(f"{mutant.invariant:26} {verdict}  {cause[1:90].strip()}", flush=True)
+    return run.returncode == 1
+
+
+if __name__ == "__main__":
+    chosen = [each for each in MUTANTS if each.invariant.startswith(tuple(sys.argv[1:]) or "")]
+    sys.exit(list(map(caught, chosen)).count(False))

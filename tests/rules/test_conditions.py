@@ -1,0 +1,47 @@
+from msgspec.structs import replace
+
+from informers.resource import Key, Meta
+from kmm import labels
+from kmm.api.module import Module, ModuleSpec, ModuleStatus
+from kmm.rules.conditions import conditions
+from kmm.rules.intent import Intent
+from kmm.rules.verdict import State
+
+MODULE = Module(Meta("gpu", "ns", finalizers=(labels.MODULE_FINALIZER,)), ModuleSpec({}))
+
+
+def summed_up(nodes, module=MODULE, now="then"):
+    return {c.type: c for c in conditions(Intent(Key("ns", "gpu"), module), [], nodes, now)}
+
+
+def test_a_failure_quotes_its_cause_and_names_its_nodes():
+    found = summed_up({(State.READY, ""): {"a"}, (State.LOAD_FAILED, "modprobe: no"): {"c", "b"}})
+    assert {kind: each.status for kind, each in found.items()} == {
+        "Ready": "False",
+        "Progressing": "False",
+        "Degraded": "True",
+    }
+    assert found["Degraded"].message == "2 nodes: b, c (modprobe: no)"
+
+
+def test_a_tainted_node_is_named_and_does_not_hold_ready_back():
+    ready = summed_up({(State.READY, ""): {"a"}, (State.TAINTED, "x:NoSchedule"): {"b"}})["Ready"]
+    assert ready.status == "True"
+    assert "b (x:NoSchedule)" in ready.message
+
+
+def test_messages_are_bounded_at_any_cluster_size():
+    states = list(State)
+    nodes = {
+        (states[n % len(states)], f"{n} {'long ' * 500}"): {f"{n}-{i}{'x' * 245}" for i in range(9)}
+        for n in range(500)
+    }
+    assert max(len(each.message) for each in summed_up(nodes).values()) <= 8000
+
+
+def test_a_condition_keeps_its_time_while_its_status_stays():
+    before = tuple(summed_up({(State.LOADING, ""): {"a"}}).values())
+    module = replace(MODULE, status=ModuleStatus(conditions=before))
+    after = summed_up({(State.LOAD_FAILED, "no"): {"a"}}, module, "now")
+    times = {kind: each.last_transition_time for kind, each in after.items()}
+    assert times == {"Ready": "then", "Progressing": "now", "Degraded": "now"}

@@ -1,0 +1,98 @@
+"""The cases of the node rules that the seeded histories do not reach."""
+
+import msgspec
+import pytest
+from msgspec.structs import replace
+
+from informers.resource import Key, Meta
+from kmm import labels
+from kmm.api.core import Node, NodeInfo, NodeStatus, Pod, PodStatus, Readiness
+from kmm.api.module import Module, ModuleSpec
+from kmm.rules.intent import Intent, snapshot_of
+from kmm.rules.node import decide
+from kmm.rules.pods import Worker
+from kmm.rules.verdict import Start, State, Stop, View
+from tests.harness import build
+from tests.model.world import exited
+
+KEY, KERNEL, READY = Key("ns", "gpu"), "6.1.0", labels.ready("ns", "gpu")
+
+
+def intent(**container):
+    spec = msgspec.convert(build.module(moduleLoader=build.loader(**container))["spec"], ModuleSpec)
+    module = Module(Meta("gpu", "ns", finalizers=(labels.MODULE_FINALIZER,)), spec)
+    return Intent(KEY, module, (snapshot_of(spec),))
+
+
+def node(*more_labels):
+    status = NodeStatus(NodeInfo(KERNEL + "+", "boot"), (Readiness("Ready", "True", "2030-02"),))
+    return Node(Meta("n", labels=build.SELECTOR | dict.fromkeys(more_labels, "")), status=status)
+
+
+def loaded(asked):
+    return replace(asked.current(KERNEL), boot_id="boot")
+
+
+def actions(verdict):
+    return [step.action if isinstance(step, Start) else step.how for step in verdict.steps]
+
+
+@pytest.mark.parametrize(
+    ("modprobe", "reloads"),
+    [
+        pytest.param({"dirName": "/opt/", "firmwarePath": "fw"}, False, id="another spelling"),
+        pytest.param({"args": {"unload": ["-f"]}}, False, id="arguments for unloading"),
+        pytest.param({"args": {"load": ["-f"]}}, True, id="arguments for loading"),
+        pytest.param({"parameters": ["debug=1"]}, True, id="a parameter"),
+    ],
+)
+def test_only_a_change_to_what_is_loaded_reloads(modprobe, reloads):
+    base = {"moduleName": "gpu", "firmwarePath": "/fw"}
+    view = View(node(READY), recorded=loaded(intent(modprobe=base)))
+    assert decide(intent(modprobe=base | modprobe), view).leaving is reloads
+
+
+@pytest.mark.parametrize(
+    ("change", "state"),
+    [
+        ({"kernelMappings": [{"literal": "7.0"}]}, State.NO_KERNEL_MAPPING),
+        ({"kernelMappings": [{"regexp": "("}]}, State.READY),
+    ],
+    ids=["its mapping is gone", "the spec is invalid"],
+)
+def test_a_broken_edit_leaves_a_working_driver_alone(change, state):
+    before = intent()
+    verdict = decide(intent(**change), View(node(READY), before.current(KERNEL), loaded(before)))
+    assert (verdict.state, verdict.labels, verdict.steps) == (state, {}, [])
+    assert verdict.wanted == before.current(KERNEL)
+
+
+@pytest.mark.parametrize(("since", "steps"), [("2030-03", []), ("2030-01", ["Load"])])
+def test_a_record_without_a_boot_is_judged_by_when_the_node_came_up(since, steps):
+    old = replace(intent().current(KERNEL), last_transition_time=since)
+    assert actions(decide(intent(), View(node(READY), old, old))) == steps
+
+
+@pytest.mark.parametrize(
+    ("code", "still_loaded"), [(1, True), (3, False), (137, False), (0, False)]
+)
+def test_a_cancelled_unloader_is_believed_only_if_it_changed_nothing(code, still_loaded):
+    meta = Meta(deletion_timestamp="now", finalizers=(labels.WORKER_FINALIZER,))
+    worker = Worker(Pod(meta, status=exited(code)), "Unload", loaded(intent()))
+    verdict = decide(intent(), View(node(), recorded=loaded(intent()), workers=(worker,)))
+    assert verdict.steps == [Stop(worker, "drop")]
+    assert (verdict.recorded is not None, READY in verdict.labels) == (still_loaded, still_loaded)
+
+
+def test_a_worker_that_the_kubelet_rejected_is_retried_and_says_why():
+    rejected = Pod(Meta(), status=PodStatus("Failed", "OutOfpods", "the node is full"))
+    verdict = decide(intent(), View(node(), workers=(Worker(rejected, "Load", loaded(intent())),)))
+    assert actions(verdict) == ["retry"]
+    assert (verdict.state, verdict.detail) == (State.LOAD_FAILED, "OutOfpods the node is full")
+
+
+def test_removing_an_in_tree_module_waits_for_the_plugin_except_after_a_reboot():
+    asked, plugin = intent(inTreeModulesToRemove=["gpu"]), Pod(Meta("plugin", "ns"))
+    assert decide(asked, View(node(), plugins=(plugin,))).state is State.STOPPING_PLUGIN
+    earlier = replace(loaded(asked), boot_id="earlier")
+    assert actions(decide(asked, View(node(), recorded=earlier, plugins=(plugin,)))) == ["Load"]
