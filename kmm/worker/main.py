@@ -1,6 +1,7 @@
 """The worker's command line, exit codes and termination message."""
 
 import argparse
+import os
 import signal
 import sys
 from collections.abc import Sequence
@@ -24,6 +25,7 @@ def main(argv: Sequence[str], root: Path = Path("/")) -> int:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     args = _parser().parse_args(argv)
     try:
+        _check_boot(root)
         kmod = Kmod(_read_config(args.config), args.firmware_path, root)
         if args.action == "load":
             kmod.load()
@@ -48,6 +50,13 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("config", type=Path, help="a NodeModulesConfig entry's config, as YAML")
     parser.add_argument("--firmware-path", type=Path, help="where the kernel looks for firmware")
     return parser
+
+
+def _check_boot(root: Path) -> None:
+    """The kubelet restarts a Pod from before a reboot, whose work nobody would record."""
+    intended = os.environ.get("KMM_BOOT_ID")
+    if intended and intended != (root / "proc/sys/kernel/random/boot_id").read_text().strip():
+        raise WorkerError("the node has rebooted since this worker was made")
 
 
 def _read_config(path: Path) -> ModuleConfig:

@@ -33,6 +33,7 @@ class Node:
             self.write(f"bin/{program}", f'#!/bin/sh\nexec {shlex.join(script)} "$@"\n').chmod(
                 0o755
             )
+        self.write("proc/sys/kernel/random/boot_id", "this-boot\n")
         self.given()
 
     def write(self, path, text):
@@ -45,7 +46,7 @@ class Node:
         self.write("proc/modules", "".join(f"{name} 4096 0 - Live 0x0\n" for name in loaded))
         self.write("scenario.json", json.dumps(scenario))
 
-    def start(self, action, text=None, config=None, **modprobe):
+    def start(self, action, text=None, config=None, boot="this-boot", **modprobe):
         whole = {
             "kernelVersion": KERNEL,
             "containerImage": "example.org/gpu:1",
@@ -56,7 +57,7 @@ class Node:
         file = self.write("config.yaml", yaml.safe_dump(whole) if text is None else text)
         args = ["kmod", action, file, "--firmware-path", self.root / "firmware"]
         # Nothing else is on PATH, so the real modprobe cannot run.
-        env = {"PATH": str(self.root / "bin"), "NODE": str(self.root)}
+        env = {"PATH": str(self.root / "bin"), "NODE": str(self.root), "KMM_BOOT_ID": boot}
         return subprocess.Popen([sys.executable, "-c", WORKER, *args], env=env)
 
     def run(self, action, **settings):
@@ -113,6 +114,19 @@ def test_an_image_for_another_kernel_is_refused_before_anything_changes(node):
     assert "1.2.3" in node.message
     assert KERNEL in node.message
     assert (node.calls, node.firmware) == ([], {})
+
+
+@pytest.mark.parametrize("action", ["load", "unload"])
+def test_a_worker_of_an_earlier_boot_touches_nothing(node, action):
+    node.given(loaded=["gpu"])
+    assert node.run(action, boot="an-earlier-boot") == 1
+    assert "rebooted" in node.message
+    assert node.calls == []
+
+
+def test_a_worker_that_is_told_no_boot_runs_in_any(node):
+    assert node.run("load", boot="") == 0
+    assert node.loaded == {"gpu"}
 
 
 @pytest.mark.parametrize("plus", ["", "+"])
