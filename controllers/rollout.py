@@ -21,7 +21,7 @@ from controllers.runtime.controller import Watch, each
 from controllers.runtime.events import Recorder
 from informers.client import Client
 from informers.resource import Key
-from kmm.api.core import NODES, Node
+from kmm.api.core import NODES, PODS, Node, Pod
 from kmm.api.module import MODULES, Module
 from kmm.api.rollout import Rollout, Upgrade
 from kmm.rules import pods, rollout, taints
@@ -32,6 +32,8 @@ from kmm.rules.verdict import State
 
 POLL_SECONDS = 2.0
 STEP_SECONDS = 0.1
+# A Pod can be scheduled just before the fence goes up, and arrive after the drain.
+_STILL_IN_USE = (State.WAITING_FOR_HOLDERS, State.WAITING_FOR_DEPENDENTS, State.UNLOAD_FAILED)
 
 
 class RolloutReconciler:
@@ -41,6 +43,7 @@ class RolloutReconciler:
         self._client = client
         self._events = events
         self._requesting: TTLCache[tuple[str, ...], set[str]] = TTLCache(64, ttl=60)
+        self._leading_since: datetime | None = None
 
     def watches(self) -> Iterable[Watch[Any, Key]]:
         return [
@@ -60,43 +63,63 @@ class RolloutReconciler:
             if new is old:
                 new = self._admit(intent, self._advance(intent, new))
         if new != old:
-            with unless_gone():
-                self._client.patch(MODULES, module, {"status": {"rollout": new}}, status=True)
-                if old and new:
-                    self._announce(module, old, new)
+            self._store(module, new)
             return STEP_SECONDS
         waiting = new and (new.nodes or self._pending(intent, new))
         return POLL_SECONDS if waiting else None
 
+    def _store(self, module: Module, new: Rollout | None) -> None:
+        old, latest = module.status.rollout, self._cluster.modules.get(module.metadata.key)
+        # The rest of the status changes every second in a rollout, which must not starve this.
+        if latest and not edited(module, latest) and latest.status.rollout == old:
+            module = latest
+        with unless_gone():
+            self._client.patch(MODULES, module, {"status": {"rollout": new}}, status=True)
+            if old and new:
+                self._announce(module, old, new)
+
     def _advance(self, intent: Intent, state: Rollout) -> Rollout:
+        self._leading_since = self._leading_since or _now()
         seen = {}
         for upgrade in state.nodes:
             if node := self._cluster.nodes.get(Key("", upgrade.node)):
-                seen[upgrade.node] = self._observe(intent, upgrade, node)
-        now = datetime.now(UTC).replace(microsecond=0)
-        return rollout.advance(state, intent.spec.upgrade_policy, seen, now)
+                seen[upgrade.node] = self._observe(intent, state, upgrade, node)
+        return rollout.advance(state, intent.spec.upgrade_policy, seen, _now())
 
-    def _observe(self, intent: Intent, upgrade: Upgrade, node: Node) -> Observation:
+    def _observe(self, intent: Intent, state: Rollout, upgrade: Upgrade, node: Node) -> Observation:
         site, holder = self._cluster.site(node), taints.fenced_by(node)
-        verdict, fenced, blocker = site.verdict(intent.key), holder == intent.key, ""
-        stopped = intent.spec.upgrade_policy.paused or (intent.rollout and intent.rollout.failure)
-        called_off = upgrade.started_at is None and (stopped or verdict.turn != "pending")
-        late = upgrade.phase == "Reloading" and verdict.state is State.WAITING_FOR_HOLDERS
+        verdict, fenced = site.verdict(intent.key), holder == intent.key
+        policy = intent.spec.upgrade_policy
+        if upgrade.phase == "Done" or rollout.is_called_off(upgrade, verdict, state, policy):
+            return Observation(verdict, fenced=fenced)
+        late = upgrade.phase == "Reloading" and verdict.state in _STILL_IN_USE
+        blocker = ""
         if holder and not fenced:
             blocker = f"the Module {holder} is upgrading this node"
-        elif fenced and not called_off and (upgrade.phase == "Draining" or late):
-            blocker = self._drain(intent, site)
-        countable = verdict.healthy and upgrade.phase != "Done"
+        elif fenced and (upgrade.phase == "Draining" or late):
+            blocker = self._drain(intent, site, upgrade)
+        # Beforehand even an unready plugin's devices count: they are what the node must get back.
+        countable = verdict.healthy if upgrade.started_at else verdict.pulled
         count = devices.offered(self._client, intent.spec, node) if countable else None
-        return Observation(verdict, node.up_since is not None, fenced, blocker, count)
+        up = node.up_since is not None
+        return Observation(verdict, up, fenced, blocker, count, self._leading_since)
 
-    def _drain(self, intent: Intent, site: Site) -> str:
+    def _drain(self, intent: Intent, site: Site, upgrade: Upgrade) -> str:
         # A Module that depends on this one is unloaded with it, so its users must go too.
-        affected = [intent.key, *site.dependents(intent.key)]
+        affected = [intent.key]
+        for key in affected:
+            affected.extend(each for each in site.dependents(key) if each not in affected)
+        policies = [site.intent(key).spec.upgrade_policy for key in affected]
         drivers = {driver for key in affected for driver in site.drivers(key)}
-        names = {n for key in affected for n in site.intent(key).spec.upgrade_policy.resource_names}
-        users = devices.users(self._client, site.node.metadata.name, drivers, names)
-        return devices.drain(self._client, users, evict=intent.spec.upgrade_policy.drain == "Evict")
+        names = {name for policy in policies for name in policy.resource_names}
+        users = devices.users(self._client, upgrade.node, drivers, names)
+
+        def tell(pod: Pod) -> None:
+            message = f"the Module {intent.key} is upgrading the driver on {upgrade.node}"
+            self._events.record(PODS, pod, "Normal", "Evicted", message)
+
+        evict = all(policy.drain == "Evict" for policy in policies)
+        return devices.drain(self._client, users, upgrade.fenced_at, tell, evict=evict)
 
     def _pending(self, intent: Intent, state: Rollout) -> tuple[int, set[str]] | None:
         """Return how many nodes may start and those that could, if there are any of both."""
@@ -143,9 +166,13 @@ class RolloutReconciler:
                     )
 
 
+def _now() -> datetime:
+    return datetime.now(UTC).replace(microsecond=0)
+
+
 def _event(old: Upgrade, new: Upgrade) -> tuple[Literal["Normal", "Warning"], str, str] | None:
     if new.rolling_back and not old.rolling_back:
-        return "Warning", "RollingBack", new.waiting_for or "the spec has changed"
+        return "Warning", "RollingBack", new.waiting_for
     if old.phase == "Pulling" and new.phase == "Draining":
         return "Normal", "UpgradeStarted", "the new image is pulled; draining"
     if old.phase in ("Reloading", "Verifying") and new.phase == "Done" and not new.waiting_for:

@@ -1,6 +1,7 @@
 """Who uses a node's devices, how many it offers, and getting the users off it."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
+from datetime import datetime
 
 from kubernetes.utils.quantity import parse_quantity
 
@@ -78,24 +79,33 @@ def nodes_requesting(client: Client, resource_names: Collection[str]) -> set[str
     return {pod.spec.node_name for pod in workloads if pod.requests(resource_names)}
 
 
-def drain(client: Client, in_use_by: list[Pod], *, evict: bool) -> str:
+def drain(
+    client: Client,
+    in_use_by: list[Pod],
+    fenced_at: datetime | None,
+    on_eviction: Callable[[Pod], None],
+    *,
+    evict: bool,
+) -> str:
     """Evict the Pods that something will replace, and say who is waited for and why."""
     waits: dict[str, list[object]] = {}
     for pod in in_use_by:
-        owner = pod.metadata.controller
+        owner, created = pod.metadata.controller, pod.metadata.creation_timestamp
         if pod.metadata.deleting:
             why = "stopping"
         elif not evict:
             why = "still running"
         elif owner is None or owner.kind == "Node":
             why = "not evicted, since no controller would replace it"
+        elif fenced_at and created and datetime.fromisoformat(created) > fenced_at:
+            why = "not evicted, since it came despite the fence and its successor would too"
         else:
-            why = _evict(client, pod)
+            why = _evict(client, pod, on_eviction)
         waits.setdefault(why, []).append(pod.metadata.key)
     return pods.brief("; ".join(f"{some(names)} ({why})" for why, names in sorted(waits.items())))
 
 
-def _evict(client: Client, pod: Pod) -> str:
+def _evict(client: Client, pod: Pod, on_eviction: Callable[[Pod], None]) -> str:
     meta = pod.metadata
     eviction = {
         "apiVersion": "policy/v1",
@@ -110,4 +120,6 @@ def _evict(client: Client, pod: Pod) -> str:
     except ApiError as error:
         if error.code not in (404, 409):
             return str(error)
+    else:
+        on_eviction(pod)
     return "stopping"

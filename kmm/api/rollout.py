@@ -41,6 +41,8 @@ class Upgrade(Value, frozen=True):
     """How many devices it offered before."""
     rolling_back: bool = False
     """It is getting the previous driver back."""
+    fenced_at: datetime | None = None
+    """When it was first seen fenced and still in use. Pods made after that are not evicted."""
     started_at: datetime | None = None
     """When its reload began."""
     healthy_since: datetime | None = None

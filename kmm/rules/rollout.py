@@ -20,7 +20,12 @@ MAX_AT_ONCE = 100
 """Whatever maxUnavailable says: each upgrading node takes room in the Module's status."""
 
 # These are not the new driver's doing, so they do not use up its deadline.
-_NOT_ITS_FAULT = (State.WAITING_FOR_HOLDERS, State.WAITING_FOR_DEPENDENTS, State.TAINTED)
+_NOT_ITS_FAULT = (
+    State.WAITING_FOR_HOLDERS,
+    State.WAITING_FOR_DEPENDENTS,
+    State.WAITING_FOR_IMAGE,
+    State.TAINTED,
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +38,20 @@ class Observation:
     blocker: str = ""
     """Who still uses the device, or holds the fence."""
     devices: int | None = None
+    watched_since: datetime | None = None
+    """When this manager took over. Before that, perhaps none was there to move the node on."""
+
+
+def may_start(rollout: Rollout, policy: UpgradePolicy) -> bool:
+    return not policy.paused and rollout.failure is None
+
+
+def is_called_off(
+    upgrade: Upgrade, verdict: Verdict, rollout: Rollout, policy: UpgradePolicy
+) -> bool:
+    """Whether to leave the node as it is. Once its reload has begun, little stops that."""
+    due = may_start(rollout, policy) and verdict.turn == "pending"
+    return not verdict.selected or (upgrade.started_at is None and not due)
 
 
 def restarted(module: Module, revision: str) -> Rollout:
@@ -52,7 +71,8 @@ def restarted(module: Module, revision: str) -> Rollout:
         if upgrade.started_at is None or upgrade.phase == "Done":
             nodes.append(upgrade if upgrade.phase == "Done" else _called_off(upgrade))
         else:
-            nodes.append(_again(upgrade, back=any(each.phase != "Done" for each in nodes)))
+            back = any(each.phase != "Done" for each in nodes)
+            nodes.append(_again(upgrade, "the spec has changed", back=back))
     return Rollout(revision, attempt, nodes=tuple(nodes))
 
 
@@ -65,12 +85,9 @@ def advance(
         node = seen.get(upgrade.node)
         if node is None or (upgrade.phase == "Done" and not node.fenced):
             continue
-        stopped = policy.paused or rollout.failure is not None
-        untouched = upgrade.started_at is None
-        called_off = untouched and (stopped or node.verdict.turn != "pending")
         if upgrade.phase == "Done":
             pass
-        elif called_off or not node.verdict.selected:
+        elif is_called_off(upgrade, node.verdict, rollout, policy):
             upgrade = _called_off(upgrade)
         elif upgrade.phase in ("Pulling", "Draining"):
             upgrade = _prepare(upgrade, node, now)
@@ -82,7 +99,7 @@ def advance(
 
 def room(rollout: Rollout, policy: UpgradePolicy, total: int, fenced: Iterable[str]) -> int:
     """Return how many more nodes may start."""
-    if policy.paused or rollout.failure:
+    if not may_start(rollout, policy):
         return 0
     allowed = policy.max_unavailable
     if isinstance(allowed, str):
@@ -96,8 +113,9 @@ def _called_off(upgrade: Upgrade) -> Upgrade:
     return replace(upgrade, phase="Done", waiting_for="its upgrade is called off")
 
 
-def _again(upgrade: Upgrade, *, back: bool) -> Upgrade:
-    return replace(upgrade, phase="Draining", rolling_back=back, healthy_since=None)
+def _again(upgrade: Upgrade, why: str, *, back: bool) -> Upgrade:
+    upgrade = replace(upgrade, fenced_at=None, healthy_since=None)
+    return replace(upgrade, phase="Draining", rolling_back=back, waiting_for=why)
 
 
 def _prepare(upgrade: Upgrade, node: Observation, now: datetime) -> Upgrade:
@@ -105,8 +123,10 @@ def _prepare(upgrade: Upgrade, node: Observation, now: datetime) -> Upgrade:
         return replace(upgrade, waiting_for=_reason(node.verdict))
     if upgrade.started_at is None and node.devices is not None:
         upgrade = replace(upgrade, devices=max(node.devices, upgrade.devices or 0))
-    if upgrade.phase == "Pulling" or not node.fenced or node.blocker:
+    if upgrade.phase == "Pulling" or not node.fenced:
         return replace(upgrade, phase="Draining", waiting_for=node.blocker)
+    if node.blocker:
+        return replace(upgrade, fenced_at=upgrade.fenced_at or now, waiting_for=node.blocker)
     return replace(upgrade, phase="Reloading", started_at=now, waiting_for="")
 
 
@@ -124,7 +144,10 @@ def _judge(
         )
 
     upgrade = replace(upgrade, phase="Reloading", healthy_since=None, waiting_for=lacks)
-    spent = now - (upgrade.started_at or now)
+    began = upgrade.started_at or now
+    if node.watched_since and not node.verdict.state.failed:
+        began = max(began, node.watched_since)
+    spent = now - began
     deadline = timedelta(seconds=policy.progress_deadline_seconds)
     if node.up and node.verdict.state in _NOT_ITS_FAULT:
         return replace(upgrade, started_at=now) if spent > deadline / 10 else upgrade, rollout
@@ -132,7 +155,7 @@ def _judge(
         return upgrade, rollout
     failure = rollout.failure or Failure(upgrade.node, lacks, upgrade.previous.revision)
     if not upgrade.rolling_back:
-        return _again(upgrade, back=True), replace(rollout, failure=failure)
+        return _again(upgrade, lacks, back=True), replace(rollout, failure=failure)
     # Nothing more can be tried, and a fence would keep all other work off the node for good.
     if rollout.failure and failure.node == upgrade.node:
         failure = replace(failure, message=f"{failure.message}; and after its rollback, {lacks}")
@@ -143,7 +166,7 @@ def _unhealthy(upgrade: Upgrade, node: Observation, revision: str) -> str:
     verdict = node.verdict
     on_target = upgrade.rolling_back or (verdict.loaded and verdict.loaded.revision == revision)
     if not (node.up and verdict.healthy and on_target):
-        return node.blocker or _reason(verdict)
+        return node.blocker or (_reason(verdict) if node.up else "the node is not ready")
     if node.devices is not None and node.devices < (upgrade.devices or 0):
         return f"it offers {node.devices} of the {upgrade.devices} devices that it had"
     return ""

@@ -1,0 +1,128 @@
+"""A rolling Module, as its administrator handles and sees it."""
+
+import urllib3
+from prometheus_client.parser import text_string_to_metric_families
+
+from kmm import labels
+from tests.harness import build
+from tests.harness.waiting import eventually
+
+RESOURCE = "example.com/gpu"
+TIMEOUT = 150
+
+
+class Driver:
+    """Its releases are tags of one image: "v1", "v2" and so on."""
+
+    def __init__(self, cluster, watch, name):
+        self.cluster, self.watch, self.name = cluster, watch, name
+        self.key = cluster.key(name)
+        self.versioned = False
+        self.budget = 1
+        """The most nodes that it may disturb at once; the fixture checks that."""
+
+    def image(self, tag):
+        return f"registry.example.com/{self.name}-kmod:{tag}"
+
+    def install(self, budget=1, versioned=False, spec=None, wait=True, **policy):
+        self.budget, self.versioned = budget, versioned
+        usual = {"strategy": "Rolling", "maxUnavailable": budget or 1, "minReadySeconds": 0}
+        policy = usual | policy
+        plugin = {"dra": build.dra(f"{self.name}.example.com")}
+        if "resourceNames" in policy:
+            plugin = {"devicePlugin": build.device_plugin()}
+        loader = build.loader(**self._container("v1"))
+        fields = {"moduleLoader": loader, "upgradePolicy": policy, **plugin, **(spec or {})}
+        self.cluster.create(build.module(self.name, **fields))
+        if wait:
+            self.wait_ready()
+
+    def release(self, tag, **policy):
+        loader = {"container": self._container(tag)}
+        self.cluster.edit(self.name, moduleLoader=loader, upgradePolicy=policy)
+
+    def set_policy(self, **policy):
+        self.cluster.edit(self.name, upgradePolicy=policy)
+
+    def retry(self):
+        notes = {"annotations": {labels.ROLLOUT_RETRY: self.read()["metadata"]["resourceVersion"]}}
+        self.cluster.patch("Module", self.name, {"metadata": notes})
+
+    def read(self):
+        return self.cluster.get("Module", self.name)
+
+    def upgrades(self):
+        return {each["node"]: each for each in self.read()["status"]["rollout"]["nodes"]}
+
+    def tags(self, nodes):
+        """Return what each node's kernel has loaded."""
+        return [node.loaded.get(self.key, "").rpartition(":")[2] for node in nodes]
+
+    def happened(self, node, *kinds):
+        return [h for h in node.history if h.subject == self.key and h.what in kinds]
+
+    def loads(self, node):
+        return [each.detail.rpartition(":")[2] for each in self.happened(node, "load")]
+
+    def fenced(self):
+        value = ".".join(self.key)
+        fence = {"key": labels.UPGRADING_TAINT, "value": value, "effect": "NoSchedule"}
+        nodes = self.cluster.list("Node")
+        return [n["metadata"]["name"] for n in nodes if fence in n["spec"].get("taints", ())]
+
+    def metrics(self):
+        """Return the rollout's gauges that are not zero."""
+        url = f"http://{self.cluster.manager.metrics_address}/metrics"
+        return {
+            sample.labels.get("state", family.name): sample.value
+            for family in text_string_to_metric_families(urllib3.request("GET", url).data.decode())
+            for sample in family.samples
+            if family.name.startswith("kmm_rollout_") and sample.value
+        }
+
+    def wait_at(self, node, phase, *texts):
+        """Wait until the status shows the node in that phase, waiting for that."""
+
+        def there():
+            upgrade = self.upgrades()[node.name]
+            assert upgrade["phase"] == phase, upgrade
+            assert all(text in upgrade.get("waitingFor", "") for text in texts), upgrade
+            return upgrade
+
+        return eventually(there, TIMEOUT)
+
+    def wait_condition(self, kind, status, *texts):
+        def shown():
+            condition = self.cluster.condition(kind, self.name)
+            assert condition["status"] == status, condition
+            said = f"{condition['reason']}: {condition['message']}"
+            assert all(text in said for text in texts), said
+            return condition
+
+        return eventually(shown, TIMEOUT)
+
+    def wait_ready(self):
+        self.wait_condition("Ready", "True")
+
+    def wait_until(self, nodes, tags):
+        """Wait until the nodes run these releases, and nothing is upgrading or fenced."""
+
+        def there():
+            status = self.read()["status"]
+            assert self.tags(nodes) == tags, (self.tags(nodes), status)
+            assert not self.read()["status"].get("rollout", {}).get("nodes"), status
+            return not self.fenced()
+
+        eventually(there, TIMEOUT)
+
+    def wait_done(self, nodes, tag):
+        self.wait_until(nodes, [tag] * len(nodes))
+        self.wait_ready()
+
+    def wait_failed(self, *texts):
+        """Wait until a node has missed its deadline and its rollback is over."""
+        self.wait_condition("Degraded", "True", "RolloutFailed", *texts)
+        eventually(lambda: not self.upgrades() and not self.fenced(), TIMEOUT)
+
+    def _container(self, tag):
+        return {"containerImage": self.image(tag)} | ({"version": tag} if self.versioned else {})
