@@ -54,5 +54,5 @@ class Workers:
 
     def drop(self, pod: Pod, *, force: bool = False) -> None:
         remove_finalizers(self._client, PODS, pod, labels.WORKER_FINALIZER)
-        if force or not pod.metadata.deleting:
+        if force or pods.awaits_deletion(pod.metadata):
             self._client.delete(PODS, pod, force=force)

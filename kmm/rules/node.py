@@ -205,7 +205,7 @@ class _Decision:
     def _stop(self, step: Stop) -> None:
         meta = step.worker.pod.metadata
         releases = step.how != "cancel" and labels.WORKER_FINALIZER in meta.finalizers
-        if releases or not meta.deleting:
+        if releases or pods.awaits_deletion(meta):
             self.verdict.steps.append(step)
 
     def _watch(self, worker: Worker) -> Reason:

@@ -55,6 +55,11 @@ def is_plugin(pod: Pod) -> bool:
     return ours and role_of(pod.metadata) is not None
 
 
+def awaits_deletion(meta: Meta) -> bool:
+    """Whether a DELETE would still change something. One that was cut short leaves a Pod marked."""
+    return not meta.deleting or not (meta.deletion_grace_period_seconds or meta.finalizers)
+
+
 def trouble(pod: Pod) -> str:
     """Quote why a Pod is failing; empty if it is not."""
     for container in pod.containers:

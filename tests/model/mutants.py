@@ -35,9 +35,14 @@ MUTANTS = [
     Mutant("4 a taint", NODE, "leaving = wanted is None", "leaving = self.taints or not wanted"),
     Mutant("4 a dependency's taint", NODE, " and key not in excused", ""),
     Mutant("5 pull first", NODE, "self.differs and verdict.pulled", "self.differs"),
-    Mutant("6 others' taints", "kmm/rules/taints.py", "(*others, *map(", "(*map("),
+    Mutant(
+        "6 others' taints",
+        "kmm/rules/taints.py",
+        "(*others, *map(fence, wanted_by[:1]))",
+        "tuple(map(fence, wanted_by[:1]))",
+    ),
     Mutant("7 a cancelled loader", NODE, 'Stop(worker, "cancel")', 'Stop(worker, "drop")'),
-    Mutant("8 go quiet", NODE, "if needed and not leaving:", "if False:"),
+    Mutant("8 converge", NODE, "if void or worker.succeeded", "if worker.succeeded"),
     Mutant("9 show a wait", NODE, "if loaded and self.differs:", "if False:"),
     Mutant("budget", "kmm/rules/rollout.py", "return max(0, budget - ", "return max(9, "),
 ]

@@ -96,3 +96,9 @@ def test_removing_an_in_tree_module_waits_for_the_plugin_except_after_a_reboot()
     assert decide(asked, View(node(), plugins=(plugin,))).state is State.STOPPING_PLUGIN
     earlier = replace(loaded(asked), boot_id="earlier")
     assert actions(decide(asked, View(node(), recorded=earlier, plugins=(plugin,)))) == ["Load"]
+
+
+def test_a_worker_whose_deletion_was_cut_short_is_deleted_again():
+    marked = Meta(deletion_timestamp="now", deletion_grace_period_seconds=0)
+    worker = Worker(Pod(marked, status=exited(0)), "Load", loaded(intent()))
+    assert actions(decide(intent(), View(node(), workers=(worker,)))) == ["drop"]
