@@ -312,4 +312,4 @@ class _Decision:
             return State.WAITING_FOR_REBOOT, f"it runs {loaded.config.container_image}"
         if not self.may_run and not self.ready and self.view.missing:
             return State.WAITING_FOR_DEPENDENCY, some(each.module for each in self.view.missing)
-        return State.READY, ""
+        return State.LABELLING if verdict.labels else State.READY, ""

@@ -33,6 +33,7 @@ class State(StrEnum):
     CANCELLING = "Cancelling"
     UNLOADING = "Unloading"
     LOADING = "Loading"
+    LABELLING = "Labelling"
     STARTING_PLUGIN = "StartingPlugin"
 
     NO_KERNEL_MAPPING = "NoKernelMapping"
