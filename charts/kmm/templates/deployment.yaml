@@ -21,8 +21,6 @@ spec:
       {{- with $controller.imagePullSecrets }}
       imagePullSecrets: {{- toYaml . | nindent 8 }}
       {{- end }}
-      # The manager gives its reconcilers 30 s to stop, then releases the Lease.
-      terminationGracePeriodSeconds: 40
       securityContext:
         runAsNonRoot: true
         seccompProfile: {type: RuntimeDefault}
