@@ -194,8 +194,8 @@ class ControlPlane:
     def _start(self, name: str, flags: Flags) -> None:
         command = [str(program(name, self.version)), *(f"--{k}={v}" for k, v in flags.items())]
         self._stop(name)
-        # An empty environment keeps the user's proxies and ETCD_* settings out.
-        self._running[name] = self.workspace.spawn(name, command, env={})
+        # None of the user's proxies and ETCD_* settings. GOGC trades memory for CPU.
+        self._running[name] = self.workspace.spawn(name, command, env={"GOGC": "300"})
 
     def _stop(self, name: str) -> None:
         if process := self._running.pop(name, None):

@@ -29,6 +29,7 @@ def config(image=build.IMAGE, kernel=KERNEL):
 
 
 def start_worker(cluster, node, action, image=build.IMAGE, kernel=KERNEL):
+    boot = {"name": "KMM_BOOT_ID", "value": node.boot_id}
     metadata = {
         "generateName": "worker-",
         "labels": {labels.MODULE_NAME: "gpu", labels.WORKER_ACTION: action},
@@ -39,7 +40,7 @@ def start_worker(cluster, node, action, image=build.IMAGE, kernel=KERNEL):
         "nodeName": node.name,
         "restartPolicy": "OnFailure",
         "initContainers": [{"name": "image-extractor", "image": image}],
-        "containers": [{"name": "worker", "image": "worker:v1"}],
+        "containers": [{"name": "worker", "image": "worker:v1", "env": [boot]}],
     }
     return cluster.create({"kind": "Pod", "metadata": metadata, "spec": spec})["metadata"]["name"]
 
@@ -94,6 +95,14 @@ def test_workers_change_the_kernel_and_a_reboot_empties_it(cluster, node):
 
     stale = start_worker(cluster, node, "Load")
     eventually(lambda: KERNEL in container(cluster, stale)["lastState"]["terminated"]["message"])
+    assert not node.loaded
+
+
+def test_a_worker_from_before_a_reboot_refuses_to_run(cluster, node):
+    with cluster.faults.hold_worker():
+        name = start_worker(cluster, node, "Load")
+        node.reboot()
+    eventually(lambda: "rebooted" in container(cluster, name)["lastState"]["terminated"]["message"])
     assert not node.loaded
 
 

@@ -5,12 +5,18 @@ from kmm import labels
 from kmm.api import core
 
 
+class Variable(Value, frozen=True):
+    name: str
+    value: str = ""
+
+
 class Container(Value, frozen=True):
     name: str
     image: str
     image_pull_policy: str = ""
     command: tuple[str, ...] = ()
     args: tuple[str, ...] = ()
+    env: tuple[Variable, ...] = ()
 
 
 class PodSpec(core.PodSpec, frozen=True):

@@ -52,7 +52,10 @@ class Programs:
     def _work(self, machine: Machine, pod: Pod, last_exit: Exit | None) -> Exit:
         config = yaml.safe_load(pod.metadata.annotations[labels.WORKER_CONFIG])
         image, kernel = config["containerImage"], config["kernelVersion"]
-        if kernel.removesuffix("+") != machine.kernel.removesuffix("+"):
+        env = {variable.name: variable.value for variable in pod.spec.containers[0].env}
+        if env.get("KMM_BOOT_ID", "") not in ("", machine.boot_id):
+            result = Exit(1, "the node has rebooted since this worker was made")
+        elif kernel.removesuffix("+") != machine.kernel.removesuffix("+"):
             result = Exit(1, f"the image is for kernel {kernel}, not for {machine.kernel}")
         elif pod.action == "Load":
             result = self._load(machine, pod, image)
