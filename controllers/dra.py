@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from controllers.helpers.cluster import class_owner
-from controllers.helpers.device_classes import converge_classes
+from controllers.helpers.device_classes import FIELD_DROPPED, converge_classes
 from controllers.helpers.plugin import PluginReconciler
 from controllers.helpers.writes import Attempts
 from controllers.runtime.controller import Watch, each
@@ -13,6 +13,9 @@ from informers.resource import Key
 from kmm.api.dra import DEVICE_CLASSES, DeviceClass
 from kmm.rules.conditions import Finding
 from kmm.rules.intent import Intent
+
+SERVER_POLL_SECONDS = 5.0
+"""No watch tells us that the API server has been upgraded."""
 
 
 class DRAReconciler(PluginReconciler):
@@ -31,7 +34,7 @@ class DRAReconciler(PluginReconciler):
             if module.spec.dra and any(c.name == name for c in module.spec.dra.device_classes)
         ]
 
-    def _converge(self, intent: Intent, attempts: Attempts) -> bool:
+    def _converge(self, intent: Intent, attempts: Attempts) -> float | None:
         if intent.role == self.role:
             with attempts.attempt("discovery"):
                 try:
@@ -39,6 +42,7 @@ class DRAReconciler(PluginReconciler):
                 except NotServedError as error:
                     message = f"spec.dra needs Dynamic Resource Allocation, but {error}"
                     attempts.findings.append(Finding("DRANotServed", message, failed=True))
-                    return True
+                    return SERVER_POLL_SECONDS
         converge_classes(self._cluster, self._client, intent, attempts)
-        return super()._converge(intent, attempts)
+        dropped = any(finding.reason == FIELD_DROPPED for finding in attempts.findings)
+        return super()._converge(intent, attempts) or (SERVER_POLL_SECONDS if dropped else None)

@@ -13,6 +13,8 @@ from kmm.api.module import MODULES, DeviceClassTemplate
 from kmm.rules.conditions import Finding
 from kmm.rules.intent import Intent
 
+FIELD_DROPPED = "ExtendedResourceNotSupported"
+
 
 def device_class(module: Key, template: DeviceClassTemplate) -> Json:
     owner = {labels.MODULE_NAME: module.name, labels.MODULE_NAMESPACE: module.namespace}
@@ -62,4 +64,4 @@ def _converge(
         f"the API server drops extendedResourceName from the DeviceClass {name}; turn on its"
         " feature gate DRAExtendedResource and delete the class, or remove the field"
     )
-    return Finding("ExtendedResourceNotSupported", message, failed=True)
+    return Finding(FIELD_DROPPED, message, failed=True)

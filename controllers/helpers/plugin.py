@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+from controllers.helpers import daemonset_writes
 from controllers.helpers.cluster import Cluster
 from controllers.helpers.daemonset import daemon_set
 from controllers.helpers.survey import Survey
@@ -13,14 +14,14 @@ from informers.client import Client
 from informers.resource import Key
 from kmm import labels
 from kmm.api.core import DAEMON_SETS, DaemonSet, Json
-from kmm.api.module import MODULES, Counts, Module, ModuleSpec, ModuleStatus, Plugin
-from kmm.api.revision import Snapshot
-from kmm.rules import names, pods
+from kmm.api.module import DRA, MODULES, Counts, Module
+from kmm.rules import plugins, pods
 from kmm.rules.conditions import Finding
 from kmm.rules.intent import Intent
+from kmm.rules.plugins import Needed
 from kmm.rules.verdict import State, some
 
-_RESTARTED_AT = "kubectl.kubernetes.io/restartedAt"
+_UPDATING = "UpdatingPlugin"
 
 
 class PluginReconciler:
@@ -31,12 +32,6 @@ class PluginReconciler:
         self._cluster = cluster
         self._survey = survey
         self._client = client
-
-    def _plugin(self, source: ModuleSpec | Snapshot) -> Plugin | None:
-        return source.dra if self.role == "dra" else source.device_plugin
-
-    def _counts(self, status: ModuleStatus) -> Counts | None:
-        return status.dra if self.role == "dra" else status.device_plugin
 
     def watches(self) -> Iterable[Watch[Any, Key]]:
         module_of = each(lambda obj: [pods.module_of(obj.metadata)])
@@ -52,148 +47,84 @@ class PluginReconciler:
 
     def reconcile(self, key: Key) -> float | None:
         intent, attempts = self._cluster.intent(key), Attempts()
-        waiting = not intent.frozen and self._converge(intent, attempts)
+        again = None if intent.frozen else self._converge(intent, attempts)
         if intent.module and not intent.frozen:
             with attempts.attempt("status"):
                 self._write_status(intent, intent.module)
         self._survey.found(intent, self.role, attempts.findings)
         attempts.raise_errors()
-        return COALESCE_SECONDS if waiting else None
+        return again
 
     def _sets(self, key: Key) -> list[DaemonSet]:
-        sets = (
-            s for s in self._cluster.daemon_sets_of[key] if pods.role_of(s.metadata) == self.role
-        )
-        return sorted(sets, key=lambda s: (s.metadata.creation_timestamp, s.metadata.name))
+        sets = self._cluster.daemon_sets_of[key]
+        return [each for each in sets if pods.role_of(each.metadata) == self.role]
 
-    def _converge(self, intent: Intent, attempts: Attempts) -> bool:
-        """Return whether something waits on a change that will not wake us."""
-        plugin = None if intent.gone else self._plugin(intent.spec)
+    def _converge(self, intent: Intent, attempts: Attempts) -> float | None:
+        """Return when to look again, if something waits on a change that will not wake us."""
         sets = self._sets(intent.key)
-        if plugin is None and not sets:
-            return False
+        if intent.role != self.role and not sets:
+            return None
         with self._survey.tally(intent) as tally:
-            named, served = set(tally.versions), set(tally.served)
+            plan = plugins.plan(intent, self.role, sets, tally.versions.keys(), tally.served.keys())
             held = any(state is State.WAITING_FOR_HOLDERS for state, _ in tally.reasons)
-        current = intent.spec.version
-        served = served - {""} if current else set()
-        named |= {upgrade.previous.version for upgrade in intent.upgrades.values()}
-        needed = {current, *served, *(named - {""} if current else ())} if plugin else set()
 
-        waiting, by_version = False, dict[str, DaemonSet]()
-        for existing in sets:
-            meta, version = existing.metadata, pods.version_of(existing.metadata)
-            twin = by_version.setdefault(version, existing) is not existing
-            if meta.deleting or (version in needed and not twin):
-                continue
-            if (twin and not held) or self._idle(existing, held):
-                with attempts.attempt(f"DaemonSet {meta.name}"):
-                    self._client.delete(DAEMON_SETS, existing)
+        waiting = False
+        for surplus in (*plan.twins, *plan.retired):
+            if (surplus in plan.twins and not held) or plugins.idle(
+                surplus, self._cluster.pods_of[intent.key], self._cluster.nodes.all(), held=held
+            ):
+                with attempts.attempt(f"DaemonSet {surplus.metadata.name}"):
+                    self._client.delete(DAEMON_SETS, surplus)
             else:
                 waiting = True
-        if plugin is None:
-            return waiting
-        # An earlier version's DaemonSet is only ever restored: an update would restart its Pods.
-        for version in sorted({current, *(served - by_version.keys())}):
-            earlier = (self._plugin(s) for s in intent.snapshots if s.container.version == version)
-            source = plugin if version == current else next(filter(None, earlier), plugin)
-            desired = daemon_set(intent.key, intent.spec, source, version)
+        for needed in plan.needed:
+            desired = daemon_set(intent.key, intent.spec, needed.plugin, needed.version)
             with attempts.attempt(f"DaemonSet {desired['metadata']['name']}"):
-                if finding := self._apply(intent, desired, version, by_version.get(version)):
+                if finding := self._apply(intent, needed, desired):
                     attempts.findings.append(finding)
-                    waiting = True
-        return waiting
+                    waiting = waiting or finding.reason != _UPDATING
+        return COALESCE_SECONDS if waiting else None
 
-    def _idle(self, existing: DaemonSet, held: bool) -> bool:
-        """Whether deleting a DaemonSet takes nothing from anybody."""
-        module, uid = pods.module_of(existing.metadata), existing.metadata.uid
-        gates = {labels.ready(*module), labels.plugin_target(*module, self.role)}
-        if gates.isdisjoint(existing.spec.template.spec.node_selector):
-            return not held  # The Go operator's, without a loader: no label of ours empties it.
-        owners = (pod.metadata.controller for pod in self._cluster.pods_of[module])
-        if any(owner and owner.uid == uid for owner in owners):
-            return False
-        return not any(pods.runs_on(existing, n.metadata.labels) for n in self._cluster.nodes.all())
-
-    def _apply(
-        self, intent: Intent, desired: Json, version: str, existing: DaemonSet | None
-    ) -> Finding | None:
-        """Create or update a DaemonSet, or say why not yet.
-
-        The server's defaults hide whether a spec is still ours, so an annotation records what we
-        wrote and the generation that gave: anybody else's edit moves the generation on.
-        """
+    def _apply(self, intent: Intent, needed: Needed, desired: Json) -> Finding | None:
+        """Create or update a DaemonSet, and say what it still waits for."""
         assert intent.module is not None
-        owner = MODULES.as_owner(intent.module)
-        written = names.digest(desired, owner)
-        meta, template = desired["metadata"], desired["spec"]["template"]
-        if existing and _is_as_written(existing, written, meta["labels"]):
-            status = existing.status
-            done = status.observed_generation >= existing.metadata.generation
-            if done and status.updated_number_scheduled >= status.desired_number_scheduled:
-                return None
+        owner, existing = MODULES.as_owner(intent.module), needed.existing
+        if not (existing and daemonset_writes.is_as_written(existing, desired, owner)):
+            if obstacle := self._obstacle(intent, needed, desired):
+                return obstacle
+            if existing:
+                existing = daemonset_writes.update(self._client, existing, desired, owner)
+            else:
+                existing = daemonset_writes.create(self._client, desired, owner)
+        name, status = existing.metadata.name, existing.status
+        if status.observed_generation < existing.metadata.generation:
+            return Finding(_UPDATING, f"{name} is starting its Pods")
+        if status.updated_number_scheduled < status.desired_number_scheduled:
             updated = f"{status.updated_number_scheduled} of {status.desired_number_scheduled}"
-            return Finding("UpdatingPlugin", f"{existing.metadata.name} has updated {updated} Pods")
-        if obstacle := self._obstacle(intent, template, version, existing):
-            return obstacle
-        if existing is None:
-            meta |= {"ownerReferences": [owner], "annotations": {labels.APPLIED: f"{written}/1"}}
-            existing = self._client.create(DAEMON_SETS, desired)
-        else:
-            existing = self._update(existing, desired, owner, written)
-        return Finding("UpdatingPlugin", f"{existing.metadata.name} is starting its Pods")
+            return Finding(_UPDATING, f"{name} has updated {updated} Pods")
+        return None
 
-    def _update(self, existing: DaemonSet, desired: Json, owner: Json, written: str) -> DaemonSet:
-        old, template = existing.metadata, desired["spec"]["template"]
-        # The selector cannot change, and may hold an older release's labels.
-        template["metadata"]["labels"] |= existing.spec.selector.match_labels
-        if restarted := existing.spec.template.metadata.annotations.get(_RESTARTED_AT):
-            template["metadata"]["annotations"][_RESTARTED_AT] = restarted
-        stamp = {labels.APPLIED: f"{written}/{old.generation + 1}"}
-        others = [each for each in old.owner_references if not each.controller]
-        fields = {
-            "/metadata/labels": old.labels | desired["metadata"]["labels"],
-            "/metadata/annotations": old.annotations | stamp,
-            "/metadata/ownerReferences": [*others, owner],
-            "/spec/template": template,
-            "/spec/updateStrategy": desired["spec"]["updateStrategy"],
-        }
-        new = self._client.replace_fields(DAEMON_SETS, existing, fields)
-        if new.metadata.generation == old.generation:
-            stamp = {labels.APPLIED: f"{written}/{old.generation}"}
-            new = self._client.patch(DAEMON_SETS, new, {"metadata": {"annotations": stamp}})
-        return new
-
-    def _obstacle(
-        self, intent: Intent, template: Json, version: str, existing: DaemonSet | None
-    ) -> Finding | None:
+    def _obstacle(self, intent: Intent, needed: Needed, desired: Json) -> Finding | None:
         """Say why a new template would stop a Pod that must stay, or start one that must not."""
-        key, selector = intent.key, template["spec"]["nodeSelector"]
-        if existing:
-            before = existing.spec.template
-            driver = before.metadata.annotations.get(labels.DRA_DRIVER, "")
-            renamed = driver != template["metadata"]["annotations"].get(labels.DRA_DRIVER)
-            if renamed and (claims := self._cluster.claims_for[driver]):
+        cluster = self._cluster
+        if needed.existing and isinstance(needed.plugin, DRA):
+            driver = needed.existing.spec.template.metadata.annotations.get(labels.DRA_DRIVER, "")
+            if driver != needed.plugin.driver_name and (claims := cluster.claims_for[driver]):
                 held = some(claim.metadata.key for claim in claims)
                 return Finding(State.WAITING_FOR_HOLDERS, f"{driver} stays for the claims {held}")
-            if before.spec.node_selector == selector:
-                return None
-        unready = []
-        for node in self._cluster.nodes.all():
-            have = node.metadata.labels
-            selected = pods.selects(selector, key, version, have)
-            running = existing is not None and pods.runs_on(existing, have)
-            if selected != running:
-                verdict = self._cluster.site(node).verdict(key)
-                settled = {k: v for k, v in (have | verdict.labels).items() if v is not None}
-                held_here = running and verdict.state is State.WAITING_FOR_HOLDERS
-                if held_here or pods.selects(selector, key, version, settled) != selected:
-                    unready.append(node.metadata.name)
-        message = f"the DaemonSet waits for the labels of {some(unready)}"
-        return Finding("LabellingNodes", message) if unready else None
+        nodes = plugins.unprepared(
+            intent,
+            needed,
+            desired["spec"]["template"]["spec"]["nodeSelector"],
+            cluster.nodes.all(),
+            lambda node: cluster.site(node).verdict(intent.key),
+        )
+        message = f"the DaemonSet waits for the labels of {some(nodes)}"
+        return Finding("LabellingNodes", message) if nodes else None
 
     def _write_status(self, intent: Intent, module: Module) -> None:
-        sets, have = self._sets(intent.key), self._counts(module.status)
+        sets = self._sets(intent.key)
+        have = module.status.dra if self.role == "dra" else module.status.device_plugin
         if intent.role == self.role:
             with self._survey.tally(intent) as tally:
                 eligible = tally.marks.count("eligible")
@@ -202,9 +133,3 @@ class PluginReconciler:
                 set_status(self._client, module, {self.status_field: counts})
         elif not sets and not intent.gone and have not in (None, Counts()):
             set_status(self._client, module, {self.status_field: None})
-
-
-def _is_as_written(existing: DaemonSet, written: str, marks: dict[str, str]) -> bool:
-    meta = existing.metadata
-    stamped = meta.annotations.get(labels.APPLIED) == f"{written}/{meta.generation}"
-    return stamped and meta.controller is not None and names.matches(marks, meta.labels)
