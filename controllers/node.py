@@ -1,27 +1,25 @@
 """Brings one node to what its Modules ask: its NodeModulesConfig, labels, fence and workers."""
 
 from collections.abc import Iterable
-from datetime import datetime
 from typing import Any
 
-from controllers.helpers import metrics
 from controllers.helpers.cluster import Cluster
 from controllers.helpers.nmc import write_nmc
+from controllers.helpers.node_news import announce_failure, announce_result
+from controllers.helpers.node_watches import NodeWatches
 from controllers.helpers.settings import Settings
 from controllers.helpers.survey import Survey
 from controllers.helpers.workers import Workers
 from controllers.helpers.writes import refused
-from controllers.runtime.controller import Watch, each
+from controllers.runtime.controller import Watch
 from controllers.runtime.events import Recorder
 from informers.client import Client
-from informers.resource import Key, Object
+from informers.resource import Key, Owner
 from informers.transport import ApiError
-from kmm.api.core import NODES, DaemonSet, Pod
-from kmm.api.images import ModuleImagesConfig
+from kmm.api.core import NODES
 from kmm.api.module import MODULES, Module
 from kmm.api.nmc import NMCS, NodeModulesConfig
 from kmm.rules import pods, taints
-from kmm.rules.intent import Intent, same_driver
 from kmm.rules.names import matches
 from kmm.rules.site import Site
 from kmm.rules.verdict import Start, State, Verdict
@@ -29,27 +27,6 @@ from kmm.rules.verdict import Start, State, Verdict
 POLL_SECONDS = 2.0
 """For what no watch tells us: the containers of other people's Pods."""
 MAX_PASSES = 3
-_FAILED_ACTIONS = {
-    State.LOAD_FAILED: "Load",
-    State.UNLOAD_FAILED: "Unload",
-    State.PULL_FAILED: "Pull",
-}
-
-
-def _name(obj: Object) -> list[str]:
-    return [obj.metadata.name]
-
-
-def _node_of(pod: Pod) -> list[str]:
-    return [pod.spec.node_name] if pod.spec.node_name else []
-
-
-def _module_of(obj: Object) -> Key:
-    return pods.module_of(obj.metadata)
-
-
-def _key(obj: Object) -> Key:
-    return obj.metadata.key
 
 
 class NodeReconciler:
@@ -63,47 +40,7 @@ class NodeReconciler:
         self._workers = Workers(cluster, client, settings)
 
     def watches(self) -> Iterable[Watch[Any, str]]:
-        # Each Module has a lane, so that a small one never waits behind another's thousand nodes.
-        cluster = self._cluster
-        return [
-            Watch(cluster.nodes, each(_name)),
-            Watch(cluster.nmcs, each(_name)),
-            Watch(cluster.claims, each(lambda claim: claim.nodes)),
-            Watch(cluster.pods, each(_node_of), lane=_module_of),
-            Watch(cluster.modules, self._after_edit, lane=_key),
-            Watch(cluster.revisions, each(lambda r: self._nodes(_module_of(r))), lane=_module_of),
-            Watch(cluster.daemon_sets, self._after_daemon_set, lane=_module_of),
-            Watch(cluster.mics, self._after_images, lane=_key),
-        ]
-
-    def _nodes(self, key: Key) -> set[str]:
-        intent, nodes = self._cluster.intent(key), self._cluster.nodes.all()
-        selector = (
-            intent.spec.selector
-        )  # Empty for a Module that is gone: its traces may be anywhere.
-        selected = (node.metadata.name for node in nodes if matches(selector, node.metadata.labels))
-        return {*selected, *self._survey.nodes(key)}
-
-    def _after_edit(self, old: Module | None, new: Module | None) -> set[str]:
-        before, after = (Intent(_key(m), m) if m else None for m in (old, new))
-        if old and new and before and after:
-            same = old.metadata.finalizers == new.metadata.finalizers
-            if same and before.stamp == after.stamp:
-                ours, theirs = before.upgrades, after.upgrades
-                return {node for node in {*ours, *theirs} if ours.get(node) != theirs.get(node)}
-        return {node for intent in (after or before,) if intent for node in self._nodes(intent.key)}
-
-    def _after_daemon_set(self, old: DaemonSet | None, new: DaemonSet | None) -> Iterable[str]:
-        if old and new and old.metadata.uid == new.metadata.uid and old.spec == new.spec:
-            return ()
-        return each(lambda daemon_set: self._nodes(_module_of(daemon_set)))(old, new)
-
-    def _after_images(
-        self, old: ModuleImagesConfig | None, new: ModuleImagesConfig | None
-    ) -> Iterable[str]:
-        mics = [mic for mic in (old, new) if mic]
-        made_here = any(image.build or image.sign for mic in mics for image in mic.spec.images)
-        return self._nodes(_key(mics[0])) if made_here else ()
+        return NodeWatches(self._cluster, self._survey).watches()
 
     def reconcile(self, name: str) -> float | None:
         again = None
@@ -123,7 +60,9 @@ class NodeReconciler:
         """Act on one verdict for each Module. Return whether it wrote, and when to look again."""
         name, traces = site.node.metadata.name, site.traces()
         have = site.node.metadata.labels
-        selected = (_key(m) for m in self._cluster.modules.all() if matches(m.spec.selector, have))
+        selected = (
+            m.metadata.key for m in self._cluster.modules.all() if matches(m.spec.selector, have)
+        )
         keys = sorted({*traces, *site.recorded, *selected, *self._survey.modules(name)})
         verdicts, waits = {key: site.verdict(key) for key in keys}, []
         if doubtful := [key for key in keys if verdicts[key].confirm]:
@@ -140,11 +79,8 @@ class NodeReconciler:
             if not self._survey.report(site, key, verdict if involved else None, None):
                 del verdicts[key]
                 waits.append(0)
-            elif verdict.state is not before and verdict.state in _FAILED_ACTIONS:
-                metrics.WORKER_FAILURES.labels(*key, _FAILED_ACTIONS[verdict.state]).inc()
-                self._events.record(
-                    NODES, site.node, "Warning", verdict.state, f"{key}: {verdict.detail}"
-                )
+            elif verdict.state is not before:
+                announce_failure(self._events, site, key, verdict)
 
         wrote, errors = self._write(site, verdicts, waits)
         for key, verdict in verdicts.items():
@@ -159,7 +95,7 @@ class NodeReconciler:
 
     def _confirm(self, site: Site, keys: list[Key]) -> dict[Key, Verdict]:
         """Decide again on live facts. Leave out a Module for which the cache is behind."""
-        node = self._client.get(NODES, _key(site.node))
+        node = self._client.get(NODES, site.node.metadata.key)
         if node is None or node.metadata.resource_version != site.node.metadata.resource_version:
             return {}
         live = self._cluster.live_site(self._client, node)
@@ -179,7 +115,7 @@ class NodeReconciler:
         try:
             nmc = write_nmc(self._client, site, verdicts)
             for key, verdict in verdicts.items():
-                self._announce(site, key, verdict)
+                announce_result(self._events, site, key, verdict)
             wrote = self._write_node(site, verdicts) or nmc is not site.nmc
         except ApiError as error:
             return False, dict.fromkeys(verdicts or [Key("", "")], error)
@@ -211,21 +147,6 @@ class NodeReconciler:
             self._client.patch(NODES, node, patch)
         return bool(patch)
 
-    def _announce(self, site: Site, key: Key, verdict: Verdict) -> None:
-        """Tell of a worker whose result has just been recorded."""
-        old, new = site.recorded.get(key), verdict.recorded
-        if old is new or (old and new and old.boot_id == new.boot_id and same_driver(old, new)):
-            return
-        for worker in site.workers.get(key, ()):
-            if worker.succeeded and worker.action == ("Load" if new else "Unload"):
-                message = f"{key}: {worker.entry.config.container_image}"
-                self._events.record(NODES, site.node, "Normal", f"Module{worker.action}ed", message)
-                began, ended = worker.pod.metadata.creation_timestamp, worker.exit
-                if began and ended and ended.finished_at and site.intent(key).module:
-                    took = datetime.fromisoformat(ended.finished_at) - datetime.fromisoformat(began)
-                    seconds = max(0, took.total_seconds())
-                    metrics.WORKER_SECONDS.labels(*key, worker.action).observe(seconds)
-
     def _clean_up_after(self, name: str) -> float | None:
         """Remove what was made for a node that is gone, or that a namesake has replaced."""
         key = Key("", name)
@@ -243,7 +164,7 @@ class NodeReconciler:
         return None
 
 
-def _node_owners(nmc: NodeModulesConfig) -> list[Any]:
+def _node_owners(nmc: NodeModulesConfig) -> list[Owner]:
     return [owner for owner in nmc.metadata.owner_references if owner.kind == NODES.kind]
 
 

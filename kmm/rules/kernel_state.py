@@ -30,8 +30,8 @@ def rebooted(view: View) -> bool:
     return entry is not None and not in_this_boot(entry, view.node, entry.last_transition_time)
 
 
-def loaded_now(view: View, worker: Worker | None) -> Entry | None:
-    entry = None if rebooted(view) else view.recorded
+def loaded_now(view: View) -> Entry | None:
+    entry, worker = None if rebooted(view) else view.recorded, view.worker
     if worker and worker.succeeded and is_current(worker, view.node):
         if worker.action == "Unload":
             return None

@@ -55,7 +55,7 @@ def label_changes(
         gates[labels.plugin_target(*key, intent.role)] = ""
 
     drivers = [pod for pod in view.plugins if pods.role_of(pod.metadata) == "dra"]
-    running = any(not pod.metadata.deleting and not pod.finished for pod in drivers)
+    running = any(not pod.metadata.deleting for pod in drivers)
     withdraws = any(label in have and have[label] != value for label, value in gates.items())
     unwanted = running and not (serving and intent.role == "dra")
     stops_driver = (

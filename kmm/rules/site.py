@@ -72,7 +72,7 @@ class Site:
             wanted=self.wanted.get(module),
             recorded=self.recorded.get(module),
             workers=tuple(self.workers.get(module, ())),
-            plugins=tuple(self.plugins.get(module, ())),
+            plugins=tuple(pod for pod in self.plugins.get(module, ()) if not pod.finished),
             holders=tuple(dict.fromkeys(holder for each in holders for holder in each)),
             missing=tuple(self._missing(self.intent(module))),
             dependents=tuple(self.dependents(module)),

@@ -94,10 +94,20 @@ class View:
     """Its entry in the NodeModulesConfig's status, which may be of an earlier boot."""
     workers: tuple[Worker, ...] = ()
     plugins: tuple[Pod, ...] = ()
+    """Its plugin Pods that have not finished."""
     holders: tuple[Holder, ...] = ()
     missing: tuple[Dependency, ...] = ()
     dependents: tuple[Key, ...] = ()
     """Modules that select this one's labels and are still loaded or running here."""
+
+    @property
+    def worker(self) -> Worker | None:
+        """Its loader or unloader."""
+        return next((each for each in self.workers if each.action != "Pull"), None)
+
+    @property
+    def puller(self) -> Worker | None:
+        return next((each for each in self.workers if each.action == "Pull"), None)
 
 
 @dataclass(frozen=True, slots=True)

@@ -20,9 +20,9 @@ class Mutant(NamedTuple):
     test: str = MODEL
 
 
-NODE, LABELS = "kmm/rules/node.py", "kmm/rules/node_labels.py"
+NODE, STEPS, LABELS = (f"kmm/rules/{name}.py" for name in ("node", "steps", "node_labels"))
 MUTANTS = [
-    Mutant("1 wait for the plugin", NODE, "if self.plugins or self.held", "if self.held"),
+    Mutant("1 wait for the plugin", STEPS, "if view.plugins or self.held", "if self.held"),
     Mutant("2 keep the driver", LABELS, "stops_driver and bool(view.holders)", "False"),
     Mutant("2 look live first", NODE, "verdict.confirm = changes.stops_driver or", "_ ="),
     Mutant(
@@ -41,8 +41,8 @@ MUTANTS = [
         "(*others, *map(fence, wanted_by[:1]))",
         "tuple(map(fence, wanted_by[:1]))",
     ),
-    Mutant("7 a cancelled loader", NODE, 'Stop(worker, "cancel")', 'Stop(worker, "drop")'),
-    Mutant("8 converge", NODE, "if void or worker.succeeded", "if worker.succeeded"),
+    Mutant("7 a cancelled loader", STEPS, 'Stop(worker, "cancel")', 'Stop(worker, "drop")'),
+    Mutant("8 converge", STEPS, "if void or worker.succeeded", "if worker.succeeded"),
     Mutant("9 show a wait", NODE, "if loaded and self.differs:", "if False:"),
     Mutant("budget", "kmm/rules/rollout.py", "return max(0, budget - ", "return max(9, "),
 ]

@@ -1,0 +1,81 @@
+"""Which nodes a change concerns."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from controllers.helpers.cluster import Cluster
+from controllers.helpers.survey import Survey
+from controllers.runtime.controller import Watch, each
+from informers.resource import Key, Object
+from kmm.api.core import DaemonSet, Pod
+from kmm.api.images import ModuleImagesConfig
+from kmm.api.module import Module
+from kmm.rules import pods
+from kmm.rules.intent import Intent
+from kmm.rules.names import matches
+
+
+def _name(obj: Object) -> list[str]:
+    return [obj.metadata.name]
+
+
+def _node_of(pod: Pod) -> list[str]:
+    return [pod.spec.node_name] if pod.spec.node_name else []
+
+
+def _module_of(obj: Object) -> Key:
+    return pods.module_of(obj.metadata)
+
+
+def _key(obj: Object) -> Key:
+    return obj.metadata.key
+
+
+@dataclass(frozen=True)
+class NodeWatches:
+    _cluster: Cluster
+    _survey: Survey
+
+    def watches(self) -> Iterable[Watch[Any, str]]:
+        # Each Module has a lane, so that a small one never waits behind another's thousand nodes.
+        cluster = self._cluster
+        return [
+            Watch(cluster.nodes, each(_name)),
+            Watch(cluster.nmcs, each(_name)),
+            Watch(cluster.claims, each(lambda claim: claim.nodes)),
+            Watch(cluster.pods, each(_node_of), lane=_module_of),
+            Watch(cluster.modules, self._after_edit, lane=_key),
+            Watch(cluster.revisions, each(lambda r: self._nodes(_module_of(r))), lane=_module_of),
+            Watch(cluster.daemon_sets, self._after_daemon_set, lane=_module_of),
+            Watch(cluster.mics, self._after_images, lane=_key),
+        ]
+
+    def _nodes(self, key: Key) -> set[str]:
+        intent, nodes = self._cluster.intent(key), self._cluster.nodes.all()
+        selector = (
+            intent.spec.selector
+        )  # Empty for a Module that is gone: its traces may be anywhere.
+        selected = (node.metadata.name for node in nodes if matches(selector, node.metadata.labels))
+        return {*selected, *self._survey.nodes(key)}
+
+    def _after_edit(self, old: Module | None, new: Module | None) -> set[str]:
+        before, after = (Intent(_key(m), m) if m else None for m in (old, new))
+        if old and new and before and after:
+            same = old.metadata.finalizers == new.metadata.finalizers
+            if same and before.stamp == after.stamp:
+                ours, theirs = before.upgrades, after.upgrades
+                return {node for node in {*ours, *theirs} if ours.get(node) != theirs.get(node)}
+        return {node for intent in (after or before,) if intent for node in self._nodes(intent.key)}
+
+    def _after_daemon_set(self, old: DaemonSet | None, new: DaemonSet | None) -> Iterable[str]:
+        if old and new and old.metadata.uid == new.metadata.uid and old.spec == new.spec:
+            return ()
+        return each(lambda daemon_set: self._nodes(_module_of(daemon_set)))(old, new)
+
+    def _after_images(
+        self, old: ModuleImagesConfig | None, new: ModuleImagesConfig | None
+    ) -> Iterable[str]:
+        mics = [mic for mic in (old, new) if mic]
+        made_here = any(image.build or image.sign for mic in mics for image in mic.spec.images)
+        return self._nodes(_key(mics[0])) if made_here else ()
