@@ -1,16 +1,137 @@
-"""The kmm command. Commands import the Kubernetes client only when they run, so help is quick."""
+"""The kmm command. Each command imports its work only when it runs, so that help is quick."""
+
+from typing import TYPE_CHECKING
 
 import click
 
+from kmm.cli import options
 from kmm.cli.demo import demo
+from kmm.cli.preflight import preflight
 from kmm.cli.sandbox import sandbox
+
+if TYPE_CHECKING:
+    from kmm.cli.target import Target
+
+_module = click.argument("module", type=options.name)
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@options.connection
 @click.version_option(package_name="kmm")
 def main() -> None:
     """See and steer the kernel modules of a Kubernetes cluster."""
 
 
-for command in (demo, sandbox):
+@main.command()
+@click.argument("module", type=options.name, required=False)
+@click.option("-A", "--all-namespaces", is_flag=True, help="Show the Modules of every namespace.")
+@click.option("-w", "--watch", is_flag=True, help="Go on to print each change.")
+@options.output
+@options.cluster
+def status(
+    target: "Target", module: str | None, all_namespaces: bool, watch: bool, output: str | None
+) -> None:
+    """Show the nodes of one Module, or of all: kernel, version, state, plugin and devices."""
+    from kmm.cli.status import status
+
+    if module and all_namespaces:
+        raise click.UsageError("a Module's name needs one namespace; use -n instead of -A")
+    status(target, module, all_namespaces, watch, output)
+
+
+@main.command()
+@_module
+@click.argument("node", type=options.name)
+@options.output
+@options.cluster
+def explain(target: "Target", module: str, node: str, output: str | None) -> None:
+    """Say why a node has or lacks a Module's driver, step by step."""
+    from kmm.cli.explain import explain
+
+    explain(target, module, node, output)
+
+
+@main.command()
+@click.option("-f", "--filename", metavar="FILE", required=True, help="Modules; - for stdin.")
+@click.option("--kernel", type=options.release, help="A node's kernel, as `uname -r` prints it.")
+@click.option("-n", "--namespace", type=options.name, help="For Modules that name none.")
+@options.output
+@click.pass_context
+def render(
+    context: click.Context,
+    filename: str,
+    kernel: str | None,
+    namespace: str | None,
+    output: str | None,
+) -> None:
+    """Show the image that a kernel gets and the objects that are made. Needs no cluster."""
+    from kmm.cli.render import render
+
+    namespace = namespace or context.ensure_object(dict).get("namespace", "default")
+    render(filename, kernel, namespace, output or "yaml")
+
+
+@main.group()
+@options.connection
+def rollout() -> None:
+    """Follow and steer the upgrade of a Module."""
+
+
+@rollout.command("status")
+@_module
+@click.option("-w", "--watch/--no-watch", default=True, help="Follow it to its end (the default).")
+@click.option("--timeout", type=options.duration, default="0", help="Give up after, say, 10m.")
+@options.output
+@options.cluster
+def rollout_status(
+    target: "Target", module: str, watch: bool, timeout: float, output: str | None
+) -> None:
+    """Wait until every node runs the spec. Exits with 1 on a failure or a time-out."""
+    from kmm.cli.progress import follow
+
+    follow(target, module, watch, timeout, output)
+
+
+@rollout.command()
+@_module
+@options.cluster
+def pause(target: "Target", module: str) -> None:
+    """Start on no more nodes. Those that are already reloading finish."""
+    from kmm.cli.rollout import set_paused
+
+    set_paused(target, module, True)
+
+
+@rollout.command()
+@_module
+@options.cluster
+def resume(target: "Target", module: str) -> None:
+    """Go on with a paused rollout."""
+    from kmm.cli.rollout import set_paused
+
+    set_paused(target, module, False)
+
+
+@rollout.command()
+@_module
+@options.cluster
+def retry(target: "Target", module: str) -> None:
+    """Start a failed rollout afresh, with the same spec."""
+    from kmm.cli.rollout import retry
+
+    retry(target, module)
+
+
+@rollout.command()
+@_module
+@options.output
+@options.cluster
+def history(target: "Target", module: str, output: str | None) -> None:
+    """List a Module's revisions, and how many nodes run each."""
+    from kmm.cli.rollout import history
+
+    history(target, module, output)
+
+
+for command in (demo, preflight, sandbox):
     main.add_command(command)

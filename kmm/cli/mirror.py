@@ -1,0 +1,115 @@
+"""The manager's own caches, filled with as much as the user may read."""
+
+import math
+import threading
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any
+
+from controllers.helpers.cluster import Cluster
+from informers.cache import Cache
+from informers.client import NotServedError
+from informers.reflector import Reflector
+from informers.resource import Key
+from informers.store import Store
+from informers.transport import ApiError
+from kmm.api.core import Node
+from kmm.api.dra import RESOURCE_SLICES
+from kmm.cli.target import Target, installed, unless_forbidden
+from kmm.cli.terminal import warn
+from kmm.rules.names import matches
+from kmm.rules.site import Site
+
+MAX_LIVE_NODES = 20
+PAUSE_SECONDS = 0.2
+QUIET_SECONDS = 2.0
+"""The longest between two looks: no watch tells of time, or of other people's Pods."""
+
+
+class Mirror:
+    def __init__(self, target: Target, *, everywhere: bool = False, node: str = "") -> None:
+        """Read the cluster now, or only what concerns one node.
+
+        Claims and other Modules may be in any namespace, so all are read if that is allowed.
+        """
+        self.client = target.client
+        cache = Cache(self.client)
+        self.cluster = cluster = Cluster(cache)
+        self.slices = cache.watch(RESOURCE_SLICES)
+        self.slices_on = self.slices.index(lambda each: [(each.spec.node_name, each.spec.driver)])
+        self._home = "" if everywhere else target.namespace
+        self._selectors: dict[Store[Any], str] = {}
+        if node:
+            self._selectors |= dict.fromkeys((cluster.nodes, cluster.nmcs), f"metadata.name={node}")
+            self._selectors |= dict.fromkeys((cluster.pods, self.slices), f"spec.nodeName={node}")
+        stores = [r.store for r in cache.reflectors if r.store is not cluster.device_classes]
+        with ThreadPoolExecutor(len(stores)) as pool:
+            self.scopes = dict(zip(stores, pool.map(self._fill, stores), strict=True))
+            """The namespace from which each store was filled: "" for all, None for none."""
+        if any(scope != "" for store, scope in self.scopes.items() if store is not self.slices):
+            warn(
+                "you may not read Pods, claims and Modules in every namespace, so a wait for one"
+                " that you cannot see shows only in the Module's conditions"
+            )
+
+    def _fill(self, store: Store[Any]) -> str | None:
+        cluster = self.cluster
+        global_kind = store in (cluster.nodes, cluster.nmcs, self.slices)
+        *wider, narrowest = ["", self._home] if self._home and not global_kind else [""]
+        for namespace in wider:
+            with unless_forbidden():
+                return self._list(store, namespace)
+        try:
+            return self._list(store, narrowest)
+        except ApiError as error:
+            if error.code == 403 and store in (cluster.claims, self.slices):
+                return None
+            raise
+
+    def _list(self, store: Store[Any], namespace: str) -> str:
+        fields = self._selectors.get(store, "")
+        with installed(store.resource), suppress(NotServedError):
+            found = self.client.list(store.resource, namespace, labels=store.labels, fields=fields)
+            store.replace(found, 0, (), rewind=True)
+        return namespace
+
+    def follow(self, timeout: float = 0) -> Iterator[None]:
+        """Yield now, and again after each change, until the time-out if there is one."""
+        deadline = time.monotonic() + (timeout or math.inf)
+        yield
+        changed = threading.Event()
+        for store, namespace in self.scopes.items():
+            if namespace is not None:
+                store.subscribe(lambda old, new: changed.set())
+                reflector = Reflector(self.client, store, namespace=namespace)
+                threading.Thread(target=reflector.run, daemon=True).start()
+        busy = 0.0
+        while time.monotonic() < deadline:
+            # In a large cluster a look is slow. Resting as long again leaves the watches room.
+            time.sleep(max(PAUSE_SECONDS, busy))
+            changed.wait(min(QUIET_SECONDS, max(0, deadline - time.monotonic())))
+            changed.clear()
+            began = time.monotonic()
+            yield
+            busy = time.monotonic() - began
+
+    def sites(self, key: Key) -> list[Site]:
+        """Return the nodes that a Module selects or has something on, by name."""
+        selector, found, live = self.cluster.intent(key).spec.selector, [], 0
+        for node in sorted(self.cluster.nodes.all(), key=lambda node: node.metadata.name):
+            site = self.cluster.site(node)
+            if matches(selector, node.metadata.labels) or key in {*site.recorded, *site.traces()}:
+                if site.verdict(key).confirm and live < MAX_LIVE_NODES:
+                    site, live = self.site(key, node), live + 1
+                found.append(site)
+        return found
+
+    def site(self, key: Key, node: Node) -> Site:
+        """Like the reconciler, look at the node's Pods where the verdict hangs on them."""
+        site = self.cluster.site(node)
+        if site.verdict(key).confirm and self.scopes[self.cluster.pods] == "":
+            with suppress(ApiError):  # The cached verdict is the more cautious one.
+                return self.cluster.live_site(self.client, node)
+        return site

@@ -1,0 +1,77 @@
+"""kmm render: what the manager would make of a manifest, by the manager's own builders."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import click
+
+from controllers.helpers.daemonset import daemon_set
+from controllers.helpers.device_classes import device_class
+from controllers.helpers.image_pods import job_pods
+from controllers.helpers.worker_pod import worker_pod
+from informers.resource import Meta, Resource
+from kmm.api.core import DAEMON_SETS, PODS, Json, Node, NodeInfo, NodeStatus
+from kmm.api.dra import DEVICE_CLASSES
+from kmm.api.module import Module
+from kmm.api.nmc import NMCS, Entry
+from kmm.cli import manifests
+from kmm.cli.explain import describe_mapping
+from kmm.cli.terminal import dump, plain
+from kmm.manager.config import Config
+from kmm.rules.intent import Intent, snapshot_of
+
+NODE = "example-node"
+
+
+def render(filename: str, kernel: str | None, namespace: str, output: str) -> None:
+    modules = manifests.read(filename, namespace).modules
+    node = Node(Meta(NODE), status=NodeStatus(NodeInfo(kernel or "")))
+    notes, objects, entries, unmapped = [], list[Json](), [], []
+    for module in modules:
+        key, snapshot = module.metadata.key, snapshot_of(module.spec)
+        if snapshot is None:
+            notes.append(f"{key}: loads no kernel module")
+        elif not kernel:
+            raise click.UsageError(f"{key} loads a kernel module, so --kernel is needed")
+        else:
+            intent = Intent(key, module, (snapshot,))
+            mapping = f"{key}: {describe_mapping(snapshot.container, node.kernel)}"
+            entry = intent.current(node.kernel)
+            if entry is None:
+                unmapped.append(mapping)
+                continue
+            notes += [mapping, f"{key}: the image is {entry.config.container_image}"]
+            entries.append(entry)
+            objects += _pods(intent, module, entry, node)
+        objects += _plugin(module)
+    if entries:
+        objects.insert(0, _typed(NMCS, {"metadata": {"name": NODE}, "spec": {"modules": entries}}))
+
+    if output == "yaml":
+        for note in notes:
+            click.echo(f"# {plain(note)}")
+        for each in objects:
+            dump(each, output)
+    elif notes:
+        dump({"apiVersion": "v1", "kind": "List", "items": objects}, output)
+    if unmapped:
+        raise click.ClickException(plain("; ".join(unmapped)))
+
+
+def _pods(intent: Intent, module: Module, entry: Entry, node: Node) -> Iterator[Json]:
+    settings, image = Config().settings({}), intent.image_of(entry)
+    jobs = job_pods(module, image, settings) if image else []
+    loader = worker_pod("Load", entry, node, module.spec.image_repo_secret, settings)
+    return (_typed(PODS, pod) for pod in (*jobs, loader))
+
+
+def _plugin(module: Module) -> Iterator[Json]:
+    key, spec = module.metadata.key, module.spec
+    if plugin := spec.dra or spec.device_plugin:
+        yield _typed(DAEMON_SETS, daemon_set(key, spec, plugin, spec.version))
+    for template in spec.dra.device_classes if spec.dra else ():
+        yield _typed(DEVICE_CLASSES, device_class(key, template))
+
+
+def _typed(resource: Resource[Any], body: Json) -> Json:
+    return {"apiVersion": resource.api_version(), "kind": resource.kind, **body}

@@ -1,0 +1,111 @@
+"""The cluster and the namespace that a command is aimed at."""
+
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from pathlib import Path
+from threading import Lock
+from typing import Any, NoReturn
+
+import click
+import msgspec
+import structlog
+import urllib3
+from cachetools import TTLCache, cached
+from kubernetes.config.kube_config import KubeConfigLoader, KubeConfigMerger
+
+from informers.client import Client
+from informers.resource import Key, Resource
+from informers.transport import ApiError, Transport, credentials
+from kmm.api.module import MODULES, Module
+from kmm.cli.terminal import plain, warn
+
+_OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
+_INTERRUPTED = 130
+
+
+class Target:
+    def __init__(
+        self,
+        namespace: str | None = None,
+        context: str | None = None,
+        kubeconfig: str | None = None,
+        request_timeout: float = 0,
+    ) -> None:
+        self._namespace = namespace
+        self._context = context
+        self._kubeconfig = kubeconfig or os.environ.get("KUBECONFIG")
+        settings = credentials(self._kubeconfig, context)
+        if not settings.verify_ssl:  # The kubeconfig asks for it.
+            warnings.simplefilter("ignore", urllib3.exceptions.InsecureRequestWarning)
+        self.client = Client(Transport(settings, timeout=request_timeout or 30))
+
+    @cached_property
+    def namespace(self) -> str:
+        if self._namespace:
+            return self._namespace
+        if not (self._kubeconfig or self._context) and "KUBERNETES_SERVICE_HOST" in os.environ:
+            return _OWN_NAMESPACE.read_text().strip()
+        merged = KubeConfigMerger(self._kubeconfig or "~/.kube/config").config
+        context = KubeConfigLoader(merged, self._context).current_context["context"]
+        return str(context.get("namespace") or "default")
+
+    def module(self, name: str) -> Module:
+        if module := self.client.get(MODULES, Key(self.namespace, name)):
+            return module
+        with installed(MODULES), unless_forbidden():
+            next(self.client.pages(MODULES, self.namespace, {"limit": 1}))
+        raise click.ClickException(plain(f"no Module {name} in the namespace {self.namespace}"))
+
+
+@contextmanager
+def installed(resource: Resource[Any]) -> Iterator[None]:
+    """A list is never "not found", unless its kind is unknown."""
+    try:
+        yield
+    except ApiError as error:
+        if error.code != 404:
+            raise
+        name = f"{resource.plural}.{resource.group}".removesuffix(".")
+        raise click.ClickException(f"the cluster has no {name}; is KMM installed?") from None
+
+
+@contextmanager
+def unless_forbidden() -> Iterator[None]:
+    try:
+        yield
+    except ApiError as error:
+        if error.code != 403:
+            raise
+
+
+@cached(TTLCache(256, ttl=60), lock=Lock())
+def warn_once(message: str) -> None:
+    """Say it at most once a minute: when a server goes away, every watch fails alike."""
+    warn(message)
+
+
+def _log_as_warning(_logger: object, level: str, event: structlog.typing.EventDict) -> NoReturn:
+    if level in ("warning", "error"):
+        parts = (event["event"], event.get("object"), event.get("error"))
+        with suppress(BrokenPipeError):
+            warn_once(": ".join(str(part) for part in parts if part))
+    raise structlog.DropEvent
+
+
+@contextmanager
+def failures_as_lines() -> Iterator[None]:
+    structlog.configure(processors=[_log_as_warning])
+    try:
+        yield
+    except ApiError as error:
+        cause = "the cluster does not accept your credentials: " if error.code == 401 else ""
+        raise click.ClickException(plain(cause + " ".join(str(error).split()))) from None
+    except msgspec.DecodeError as error:
+        raise click.ClickException(plain(f"cannot read the server's answer: {error}")) from None
+    except urllib3.exceptions.LocationValueError as error:
+        raise click.ClickException(plain(f"the kubeconfig's server is no URL: {error}")) from None
+    except KeyboardInterrupt:
+        raise click.exceptions.Exit(_INTERRUPTED) from None
