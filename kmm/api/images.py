@@ -26,7 +26,7 @@ class ImageSpec(Value, frozen=True):
     dir_name: str = ""
     """The folder of the image that holds lib/modules."""
     skip_wait_missing_image: bool = False
-    """Report a missing image at once, instead of waiting for somebody to push it."""
+    """Stop looking for a missing image, instead of waiting for somebody to push it."""
 
 
 class MicSpec(Value, frozen=True):
@@ -35,7 +35,7 @@ class MicSpec(Value, frozen=True):
     image_repo_secret: Reference | None = None
     """The Secret with which to pull and push them."""
     image_pull_policy: str = ""
-    """The pull policy with which to look for them."""
+    """With Never they are looked for on a node, otherwise in their registry."""
     push_built_image: bool = False
     """Push what is built. Otherwise the build is only tried."""
     tolerations: tuple[Toleration, ...] = ()
@@ -50,7 +50,11 @@ class ImageState(Value, frozen=True):
     status: Presence | None = None
     """Exists, DoesNotExist, NeedsBuilding or NeedsSigning. Unset while that is not known."""
     message: str = ""
-    """What has gone wrong with it, if anything has."""
+    """What has gone wrong with it, if anything has. With Exists: what a trial left undone."""
+    retries: int | None = None
+    """How often it has been tried again. Each retry waits longer."""
+    unsigned: bool = False
+    """The registry may hold it unsigned, from before sign was set. It is made again."""
 
 
 class MicStatus(Value, frozen=True):

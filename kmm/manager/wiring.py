@@ -12,10 +12,13 @@ from controllers.helpers.metrics import ModuleMetrics
 from controllers.helpers.settings import Settings
 from controllers.helpers.survey import Survey
 from controllers.helpers.wake import COALESCE_SECONDS
+from controllers.images import ImageReconciler
 from controllers.module import ModuleReconciler
+from controllers.module_images import ModuleImagesReconciler
 from controllers.namespace import NamespaceReconciler
 from controllers.node import NodeReconciler
 from controllers.pod_node_label import PodNodeLabelReconciler
+from controllers.preflight import PreflightReconciler
 from controllers.rollout import STEP_SECONDS, RolloutReconciler
 from controllers.runtime.controller import Controller
 from controllers.runtime.events import Recorder
@@ -23,6 +26,8 @@ from informers.cache import Cache
 from informers.client import Client
 from kmm.api.core import NAMESPACES
 from kmm.api.preflight import PREFLIGHTS
+
+_IMAGES_DELAY = 0.3  # Short, since a node with a new kernel may be waiting for a build.
 
 
 def controllers(
@@ -40,6 +45,7 @@ def controllers(
         Controller(
             "device-plugin", DevicePluginReconciler(cluster, survey, client)
         ): COALESCE_SECONDS,
+        Controller("module-images", ModuleImagesReconciler(cluster, survey, client)): _IMAGES_DELAY,
         Controller("rollout", RolloutReconciler(cluster, survey, client, recorder)): 3
         * STEP_SECONDS,
     }
@@ -49,5 +55,7 @@ def controllers(
         *following,
         Controller("node", NodeReconciler(cluster, survey, client, recorder, settings), workers=6),
         Controller("pod-node-label", PodNodeLabelReconciler(cluster, client), workers=2),
+        Controller("images", ImageReconciler(cache, cluster, client, settings)),
+        Controller("preflight", PreflightReconciler(cluster, preflights, client)),
         Controller("namespace", NamespaceReconciler(cluster, cache.watch(NAMESPACES), client)),
     ]

@@ -116,14 +116,14 @@ spec:
                         insecure: {description: Allow plain HTTP to the registry., type: boolean}
                         insecureSkipTLSVerify: {description: Accept any certificate from the registry., type: boolean}
                     dirName: {description: The folder of the image that holds lib/modules., type: string}
-                    skipWaitMissingImage: {description: 'Report a missing image at once, instead of waiting for somebody to push it.', type: boolean}
+                    skipWaitMissingImage: {description: 'Stop looking for a missing image, instead of waiting for somebody to push it.', type: boolean}
                   required: [image, kernelVersion]
               imageRepoSecret:
                 description: The Secret with which to pull and push them.
                 type: object
                 properties:
                   name: {description: 'The object''s name, in the Module''s namespace.', type: string}
-              imagePullPolicy: {description: The pull policy with which to look for them., type: string}
+              imagePullPolicy: {description: 'With Never they are looked for on a node, otherwise in their registry.', type: string}
               pushBuiltImage: {description: Push what is built. Otherwise the build is only tried., type: boolean}
               tolerations:
                 description: The tolerations of the pull, build and sign Pods.
@@ -152,7 +152,9 @@ spec:
                       description: Exists, DoesNotExist, NeedsBuilding or NeedsSigning. Unset while that is not known.
                       type: string
                       enum: [DoesNotExist, Exists, NeedsBuilding, NeedsSigning]
-                    message: {description: 'What has gone wrong with it, if anything has.', type: string}
+                    message: {description: 'What has gone wrong with it, if anything has. With Exists: what a trial left undone.', type: string}
+                    retries: {description: How often it has been tried again. Each retry waits longer., type: integer, format: int64}
+                    unsigned: {description: 'The registry may hold it unsigned, from before sign was set. It is made again.', type: boolean}
                   required: [image]
               imageRebuildTriggerGeneration: {description: The last imageRebuildTriggerGeneration that was acted on., type: integer, format: int64}
 {{- end }}

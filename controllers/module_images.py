@@ -1,0 +1,81 @@
+"""Keeps a Module's ModuleImagesConfig at the images that its nodes need."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from controllers.helpers.cluster import Cluster
+from controllers.helpers.survey import Survey
+from controllers.helpers.wake import edited
+from controllers.helpers.writes import Attempts
+from controllers.runtime.controller import Watch, each, itself
+from informers.client import Client
+from informers.resource import Key
+from kmm import labels
+from kmm.api.images import MICS, MicSpec, ModuleImagesConfig
+from kmm.api.module import MODULES, Module
+from kmm.rules import image_configs, pods
+from kmm.rules.conditions import Finding
+
+
+class ModuleImagesReconciler:
+    def __init__(self, cluster: Cluster, survey: Survey, client: Client) -> None:
+        self._cluster = cluster
+        self._survey = survey
+        self._client = client
+
+    def watches(self) -> Iterable[Watch[Any, Key]]:
+        cluster = self._cluster
+        return [
+            Watch(cluster.modules, edited),
+            Watch(cluster.mics, itself),
+            Watch(cluster.revisions, each(lambda revision: [pods.module_of(revision.metadata)])),
+        ]
+
+    def reconcile(self, key: Key) -> None:
+        intent, mic, attempts = self._cluster.intent(key), self._cluster.mics.get(key), Attempts()
+        module, owner = intent.module, mic.metadata.controller if mic else None
+        if intent.frozen:
+            return
+        wanted = not intent.gone and intent.spec.module_loader is not None
+        with attempts.attempt(MICS.kind):
+            if owner and owner.kind != MODULES.kind:
+                if wanted:
+                    message = f"{MICS.kind} {key.name} belongs to {owner.kind} {owner.name}"
+                    attempts.findings.append(Finding("WriteFailed", message, failed=True))
+            elif module and wanted and (owner is None or owner.uid == module.metadata.uid):
+                with self._survey.tally(intent) as tally:
+                    needed = tally.images()
+                self._write(module, mic, image_configs.for_nodes(intent, needed))
+            elif mic and owner and not mic.metadata.deleting and self._is_unwanted(mic, module):
+                self._client.delete(MICS, mic)
+        self._survey.found(intent, "images", attempts.findings)
+        attempts.raise_errors()
+
+    def _is_unwanted(self, mic: ModuleImagesConfig, cached: Module | None) -> bool:
+        """The cache of Modules may be behind that of the configs."""
+        live = self._client.get(MODULES, mic.metadata.key)
+        return (live and live.metadata.uid) == (cached and cached.metadata.uid)
+
+    def _write(self, module: Module, mic: ModuleImagesConfig | None, spec: MicSpec) -> None:
+        namespace, name = module.metadata.key
+        owners = [MODULES.as_owner(module)]
+        if mic is None:
+            metadata = {
+                "name": name,
+                "namespace": namespace,
+                "labels": {labels.MODULE_NAME: name},
+                "ownerReferences": owners,
+            }
+            self._client.create(MICS, {"metadata": metadata, "spec": spec})
+            return
+        if mic.metadata.deleting:
+            return
+        # A restored backup may have lost its owners.
+        if not mic.metadata.owner_references:
+            mic = self._client.patch(MICS, mic, {"metadata": {"ownerReferences": owners}})
+        if not image_configs.equivalent(mic.spec, spec):
+            # First, since nothing else tells afterwards that an image was built unsigned.
+            if (states := image_configs.states_before(mic, spec)) != mic.status.images_states:
+                marked = {"status": {"imagesStates": states}}
+                mic = self._client.patch(MICS, mic, marked, status=True)
+            self._client.replace_fields(MICS, mic, {"/spec": spec})

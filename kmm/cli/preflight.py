@@ -1,0 +1,94 @@
+"""kmm preflight: make a PreflightValidation, follow it, and tell how each Module would fare."""
+
+import re
+import time
+from typing import TYPE_CHECKING
+
+import click
+
+from kmm.cli import options
+
+if TYPE_CHECKING:
+    from informers.client import Client
+    from kmm.api.preflight import PreflightValidation, Verification
+    from kmm.cli.target import Target
+
+POLL_SECONDS = 0.5
+_STYLES = {"Success": "green", "Failure": "red", "InProgress": "yellow"}
+
+
+def _release(text: str) -> str:
+    if not re.fullmatch("[!-~]{1,64}", text.strip()):
+        raise ValueError(f"{text!r} is no kernel release; give it as `uname -r` prints it")
+    return text.strip()
+
+
+@click.command()
+@click.argument("kernel", type=_release)
+@click.option("--push", is_flag=True, help="Push what is built, so that nodes find it ready.")
+@click.option("--timeout", type=options.duration, default="0", help="Give up after, say, 30m.")
+@options.output
+@options.cluster
+def preflight(
+    target: "Target", kernel: str, push: bool, timeout: float, output: str | None
+) -> None:
+    """Check that every Module has an image for a coming kernel. Exits with 1 if one has not."""
+    from kmm.api.preflight import PREFLIGHTS
+    from kmm.cli.target import installed
+    from kmm.cli.terminal import dump, show, styled, table
+
+    spec = {"kernelVersion": kernel, "pushBuiltImage": push}
+    with installed(PREFLIGHTS):
+        made = target.client.create(
+            PREFLIGHTS, {"metadata": {"generateName": "kmm-"}, "spec": spec}
+        )
+    try:
+        verdicts, complete = _follow(target.client, made, timeout)
+    finally:
+        target.client.delete(PREFLIGHTS, made)
+
+    if output:
+        dump({"kernelVersion": kernel, "modules": verdicts}, output)
+    elif verdicts:
+        results = (styled(v.verification_status, _STYLES[v.verification_status]) for v in verdicts)
+        rows = (
+            (each.namespace, each.name, result, each.status_reason)
+            for each, result in zip(verdicts, results, strict=True)
+        )
+        show(table(("NAMESPACE", "MODULE", "RESULT", "REASON"), rows))
+    elif complete:
+        show("The cluster has no Modules.")
+    if not complete:
+        raise click.ClickException("timed out" + ("" if verdicts else "; is the manager running?"))
+    if failed := sum(each.verification_status == "Failure" for each in verdicts):
+        raise click.ClickException(f"{failed} of {len(verdicts)} Modules would fail on {kernel}")
+
+
+def _follow(
+    client: "Client", made: "PreflightValidation", timeout: float
+) -> tuple[tuple["Verification", ...], bool]:
+    """Return the verdicts, and whether every Module has its last. Progress goes to stderr."""
+    from kmm.api.module import MODULES
+    from kmm.api.preflight import PREFLIGHTS
+    from kmm.cli.terminal import plain
+
+    name, began, told = made.metadata.name, time.monotonic(), set[str]()
+    click.echo(f"Following PreflightValidation {name}", err=True)
+    while True:
+        current = client.get(PREFLIGHTS, made.metadata.key)
+        if current is None:
+            raise click.ClickException(f"PreflightValidation {name} has been deleted")
+        verdicts = current.status.modules
+        done = {(v.namespace, v.name) for v in verdicts if v.verification_stage == "Done"}
+        for each in verdicts:
+            finished = each.verification_stage == "Done"
+            news = each.verification_status if finished else each.status_reason
+            if (line := f"{each.namespace}/{each.name}: {news}") not in told:
+                told.add(line)
+                click.echo(plain(f"[{len(done)}/{len(verdicts)}] {line}"), err=True)
+        modules = (module.metadata for module in client.list(MODULES))
+        if len(done) == len(verdicts) and all(m.deleting or m.key in done for m in modules):
+            return verdicts, True
+        if timeout and time.monotonic() - began >= timeout:
+            return verdicts, False
+        time.sleep(POLL_SECONDS)

@@ -1,0 +1,52 @@
+"""What a Pod says of its image: it is there, it is not, or the registry could not be asked."""
+
+import re
+from enum import Enum, auto
+from typing import NamedTuple
+
+from kmm.api.core import Pod
+
+# The words of containerd, CRI-O, Docker and kaniko. A refusal is never taken for absence, though
+# some registries refuse for a repository that they lack: a build might replace a good image.
+_ABSENT = re.compile(r": not found\b|(manifest|name)[ _]unknown|manifest for \S+ not found", re.I)
+_OTHER_PLATFORM = "no match for platform"
+_BACKING_OFF = re.compile(r'^Back-off pulling image "[^"]*"(: ErrImagePull: )?')
+_PULL_FAILED = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "RegistryUnavailable")
+_PAST_THE_PULL = ("CreateContainerConfigError", "CreateContainerError", "RunContainerError")
+
+
+class Outcome(Enum):
+    PENDING = auto()
+    PULLED = auto()
+    ABSENT = auto()
+    UNANSWERED = auto()
+    BACKING_OFF = auto()
+    """The pull failed. Between its tries, an older kubelet does not say why."""
+
+
+class Pull(NamedTuple):
+    outcome: Outcome
+    cause: str = ""
+
+
+def says_absent(message: str) -> bool:
+    return bool(_ABSENT.search(message)) and _OTHER_PLATFORM not in message
+
+
+def first_pull(pod: Pod) -> Pull:
+    """Say how pulling the image of the Pod's first container went."""
+    first = next(iter(pod.containers), None)
+    waiting = first.state.waiting if first else None
+    if waiting and waiting.reason == "ErrImageNeverPull":
+        return Pull(Outcome.ABSENT, waiting.message)
+    if waiting and waiting.reason in _PULL_FAILED:
+        cause = _BACKING_OFF.sub("", waiting.message)
+        if not cause:
+            return Pull(Outcome.BACKING_OFF)
+        return Pull(Outcome.ABSENT if says_absent(cause) else Outcome.UNANSWERED, cause)
+    pulled = (
+        pod.status.phase == "Succeeded"
+        or (first and first.image_id)
+        or (waiting and waiting.reason in _PAST_THE_PULL)
+    )
+    return Pull(Outcome.PULLED if pulled else Outcome.PENDING)

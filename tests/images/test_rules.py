@@ -1,0 +1,181 @@
+"""The decisions about an image, and the Pods that make it. No cluster."""
+
+from datetime import UTC, datetime, timedelta
+
+import msgspec
+import pytest
+
+from controllers.helpers.image_pods import Order, job_pods, kernel_label
+from controllers.helpers.settings import Settings
+from kmm import labels
+from kmm.api.core import Pod
+from kmm.api.images import ImageState
+from kmm.api.module import Module
+from kmm.rules import image_configs, taints
+from kmm.rules.images import Facts, Run, decide, retry_seconds
+from kmm.rules.kernels import resolve
+from kmm.rules.pulls import Outcome, first_pull
+from kmm.sandbox.nodes.fleet import KERNEL
+from tests.harness import build
+from tests.images.support import BUILD, IMAGE, SIGN, module
+
+NOW = datetime(2030, 1, 1, tzinfo=UTC)
+SETTINGS = Settings("worker:1", "localhost:5000/kaniko:v1@sha256:0", "signer:1", 0, "", "", 0)
+NOT_FOUND = f'rpc error: code = NotFound desc = failed to resolve "{IMAGE}": {IMAGE}: not found'
+
+
+def resolved(kernel=KERNEL, **fields):
+    typed = msgspec.convert(module(**fields) | {"metadata": {"name": "gpu"}}, Module)
+    return typed, resolve(typed.metadata.key, typed.spec.module_loader.container, kernel).image
+
+
+def run(phase="Pending", age=0, node="a", down=False, **state):
+    pod = {
+        "metadata": {"creationTimestamp": (NOW - timedelta(seconds=age)).isoformat()},
+        "spec": {"nodeName": node},
+        "status": {"phase": phase, "containerStatuses": [{"name": "c", "state": state}]},
+    }
+    return Run(msgspec.convert(pod, Pod), down)
+
+
+def waiting(message, reason="ErrImagePull", age=0):
+    return run(age=age, waiting={"reason": reason, "message": message})
+
+
+def failed(log="boom", age=0):
+    return run("Failed", age, terminated={"exitCode": 1, "message": log})
+
+
+def plan(runs, state=None, how=None, **facts):
+    _, image = resolved(**({"build": BUILD, "sign": SIGN} if how is None else how))
+    state = ImageState(IMAGE, **({"retries": 0} | (state or {})))
+    return decide(Facts(image, state, runs, NOW, **facts))
+
+
+BACKING_OFF = waiting(f'Back-off pulling image "{IMAGE}"', "ImagePullBackOff")
+DONE = run("Succeeded")
+
+
+@pytest.mark.parametrize(
+    ("message", "outcome"),
+    [
+        (NOT_FOUND, Outcome.ABSENT),
+        (f'Back-off pulling image "{IMAGE}": ErrImagePull: {NOT_FOUND}', Outcome.ABSENT),
+        ("reading manifest v1 in quay.example.com/a/b: manifest unknown", Outcome.ABSENT),
+        ("name unknown: repository name not known to registry", Outcome.ABSENT),
+        (f"Error response from daemon: manifest for {IMAGE} not found", Outcome.ABSENT),
+        ("no match for platform in manifest: not found", Outcome.UNANSWERED),
+        ("dial tcp: lookup registry.example.com: no such host", Outcome.UNANSWERED),
+        ("unexpected status from HEAD request: 401 Unauthorized", Outcome.UNANSWERED),
+        ("pull access denied, repository does not exist or may require login", Outcome.UNANSWERED),
+        ("429 Too Many Requests", Outcome.UNANSWERED),
+        ("x509: certificate signed by unknown authority", Outcome.UNANSWERED),
+        (f'Back-off pulling image "{IMAGE}"', Outcome.BACKING_OFF),
+    ],
+)
+def test_only_the_registrys_own_word_means_that_an_image_is_absent(message, outcome):
+    assert first_pull(waiting(message).pod).outcome is outcome
+
+
+def test_an_image_whose_container_cannot_start_exists():
+    assert plan({"pull": waiting("root", "CreateContainerConfigError")}).state.status == "Exists"
+
+
+def test_a_back_off_without_its_cause_starts_no_build_and_hides_no_message():
+    result = plan({"pull": BACKING_OFF}, {"message": "could not ask the registry: 429"})
+    assert (result.start, result.state.message) == (None, "could not ask the registry: 429")
+    assert plan({"pull": BACKING_OFF}, {"status": "NeedsBuilding"}).start == "build"
+
+
+@pytest.mark.parametrize(
+    ("retries", "seconds"), [(0, 10), (1, 20), (5, 320), (6, 600), (9999, 600)]
+)
+def test_a_failure_waits_longer_each_time(retries, seconds):
+    assert retry_seconds(retries) == seconds
+    state = {"status": "NeedsBuilding", "retries": retries}
+    assert plan({"build": failed(age=seconds - 1)}, state).keep == ("build",)
+    due = plan({"build": failed(age=seconds)}, state)
+    assert (due.keep, due.state.retries) == ((), retries + 1)
+
+
+def test_a_failed_signing_repeats_the_build_only_if_that_is_lost():
+    assert plan({"build": DONE, "sign": failed(age=99)}).keep == ("build",)
+    assert plan({"build": DONE, "sign": failed("MANIFEST_UNKNOWN", age=99)}).keep == ()
+
+
+def test_two_modules_that_fail_at_one_image_do_not_reset_each_others_back_off():
+    state = {"status": "NeedsBuilding", "message": "boom", "retries": 3}
+    assert plan({"build": failed()}, state, made_elsewhere=True).keep == ("build",)
+    waits = plan({"pull": waiting(NOT_FOUND)}, state, made_elsewhere=True)
+    assert (waits.start, waits.state) == (None, ImageState(IMAGE, **state))
+
+
+def test_a_pod_that_no_node_takes_is_a_failure_only_after_a_while():
+    assert plan({"build": run(node="", age=30)}).state.message == ""
+    assert "no node takes its Pod" in plan({"build": run(node="", age=61)}).state.message
+
+
+def test_one_workers_miss_neither_unmakes_an_image_nor_causes_a_stream_of_looks():
+    exists = {"status": "Exists"}
+    assert plan({}, exists, doubted=True).start == "pull"
+    for look in (DONE, waiting("i/o timeout")):
+        result = plan({"pull": look}, exists, doubted=True)
+        assert (result.state.status, result.keep) == ("Exists", ("pull",))
+
+
+def test_a_missing_prebuilt_image_is_awaited_with_one_pod():
+    result = plan({"pull": waiting(NOT_FOUND, age=9999)}, how={})
+    assert (result.state.status, result.keep, result.start) == ("DoesNotExist", ("pull",), None)
+
+
+def test_every_pod_carries_the_modules_tolerations_and_pull_secret():
+    spec = {"tolerations": [build.CORDON], "imageRepoSecret": {"name": "signing"}}
+    typed, image = resolved(spec=spec, build={**BUILD, "selector": {"big": "yes"}}, sign=SIGN)
+    config = image_configs.config(typed.spec, [image])
+    order = Order(typed.metadata.key, typed.spec.selector, config, image, SETTINGS)
+    pull, builder, signer = (order.pod(stage)["spec"] for stage in ("pull", "build", "sign"))
+    for pod in (pull, builder, signer):
+        assert {*typed.spec.tolerations, taints.FENCE} <= set(pod["tolerations"])
+        assert pod["imagePullSecrets"] == [typed.spec.image_repo_secret]
+    assert pull["nodeSelector"] == signer["nodeSelector"] == build.SELECTOR
+    assert builder["nodeSelector"] == {"big": "yes"}
+    for pod in (builder, signer):
+        assert "/kaniko/.docker" in [m["mountPath"] for m in pod["containers"][0]["volumeMounts"]]
+
+
+def test_the_builders_command_line():
+    how = {
+        **BUILD,
+        "buildArgs": [{"name": "NOTE", "value": "a b $(HOME)"}, {"name": "MOD_NAME", "value": "x"}],
+        "baseImageRegistryTLS": {"insecureSkipTLSVerify": True},
+        "kanikoParams": {"tag": "debug"},
+    }
+    typed, image = resolved("6.1+deb", build=how, registryTLS={"insecure": True})
+    [pod] = job_pods(typed, image, SETTINGS)
+    [container] = pod["spec"]["containers"]
+    assert container["image"] == "localhost:5000/kaniko:debug"
+    assert container["args"] == [
+        *("--destination", "registry.example.com/gpu-kmod:6.1_deb"),
+        *("--insecure", "--skip-tls-verify-pull"),
+        *("--build-arg", "NOTE=a b $$(HOME)", "--build-arg", "MOD_NAME=gpu"),
+        *("--build-arg", "KERNEL_FULL_VERSION=6.1+deb", "--build-arg", "KERNEL_VERSION=6.1+deb"),
+        *("--build-arg", "MOD_NAMESPACE="),
+    ]
+    assert pod["metadata"]["labels"][labels.TARGET_KERNEL] == "6.1_deb"
+
+
+def test_an_image_to_sign_is_pulled_as_its_own_settings_say():
+    sign = {**SIGN, "unsignedImage": "other/a:1", "unsignedImageRegistryTLS": {"insecure": True}}
+    [pod] = job_pods(*resolved(sign=sign), SETTINGS)
+    expected = [
+        "--destination",
+        IMAGE,
+        "--insecure-pull",
+        "--build-arg",
+        "UNSIGNED_IMAGE=other/a:1",
+    ]
+    assert pod["spec"]["containers"][0]["args"][:5] == expected
+
+
+def test_any_kernel_gives_a_valid_label():
+    assert kernel_label("6." + "1" * 60 + "-rt") == "6." + "1" * 60
