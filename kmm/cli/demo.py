@@ -4,7 +4,6 @@ from pathlib import Path
 
 import click
 
-from kmm.cli import manifests
 from kmm.sandbox import SandboxError, shipped
 
 
@@ -16,10 +15,12 @@ def demo(file: str | Path | None) -> None:
     FILE holds your own Modules, and the nodes are made to fit them. Without it, the demo takes a
     Module with a DRA driver through a good upgrade and a bad one.
     """
+    from kmm.cli import manifests
+    from kmm.cli.terminal import plain, show, styled
     from kmm.sandbox.demo.story import tell
 
     found = manifests.read(file or shipped("examples", "examples") / "dra.yaml")
     try:
-        tell(found.modules, found.documents)
+        tell(found.modules, found.documents, lambda text, style: show(styled(text, style)))
     except SandboxError as error:
-        raise click.ClickException(str(error)) from None
+        raise click.ClickException("\n".join(map(plain, str(error).splitlines()))) from None

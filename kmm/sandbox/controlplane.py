@@ -55,14 +55,20 @@ class ControlPlane:
         self.url = f"https://127.0.0.1:{self.port}"
         self.audit = audit.AuditLog(self._write("audit.log", b""))
         self.ca_file = self._write("ca.crt", self.authority.certificate)
-        self.kubeconfig = self.user_kubeconfig("admin", ["system:masters"])
         self._api_server_flags = api_server_flags or {}
         self._etcd_url = f"http://127.0.0.1:{free_port()}"
         self._running: dict[str, subprocess.Popen[bytes]] = {}
 
         hosts = ("127.0.0.1", "localhost", *_SERVICE_HOSTS, *extra_hosts)
         self._write("server.pem", b"".join(self.authority.issue("kube-apiserver", hosts=hosts)))
-        self._write("admin.pem", b"".join(self.authority.issue("admin", ["system:masters"])))
+        admin = self._write(
+            "admin.pem", b"".join(self.authority.issue("admin", ["system:masters"]))
+        )
+        # By path: the Python client would copy embedded data to files that outlive a SIGKILL.
+        self.kubeconfig = self._write_kubeconfig(
+            {"client-certificate": str(admin), "client-key": str(admin)},
+            {"server": self.url, "certificate-authority": str(self.ca_file)},
+        )
         self._write("tokens.key", self.authority.issue("tokens").key)
         self._write("audit-policy.json", json.dumps(audit.POLICY).encode())
 
@@ -159,20 +165,20 @@ class ControlPlane:
         """Write a kubeconfig with a client certificate."""
         certificate, key = map(_base64, self.authority.issue(name, groups))
         user = {"client-certificate-data": certificate, "client-key-data": key}
-        return self._write_kubeconfig(user, server)
+        return self._write_kubeconfig(user, self._cluster(server))
 
     def service_account_kubeconfig(self, namespace: str, name: str, server: str = "") -> Path:
         """Write a kubeconfig with the ServiceAccount's token. Its requests show in `audit`."""
-        return self._write_kubeconfig({"token": self.token(namespace, name)}, server)
+        return self._write_kubeconfig({"token": self.token(namespace, name)}, self._cluster(server))
 
     def token(self, namespace: str, name: str) -> str:
         return self.kubectl("create", "token", name, "-n", namespace, "--duration=8760h").strip()
 
-    def _write_kubeconfig(self, user: Mapping[str, str], server: str) -> Path:
-        cluster = {
-            "server": server or self.url,
-            "certificate-authority-data": _base64(self.authority.certificate),
-        }
+    def _cluster(self, server: str) -> dict[str, str]:
+        authority = _base64(self.authority.certificate)
+        return {"server": server or self.url, "certificate-authority-data": authority}
+
+    def _write_kubeconfig(self, user: Mapping[str, str], cluster: Mapping[str, str]) -> Path:
         config = {
             "apiVersion": "v1",
             "kind": "Config",

@@ -88,6 +88,7 @@ class Manager:
             raise SandboxError("the manager is running already")
         command, env = self.prepare()
         inherited = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
+        env["TMPDIR"] = str(self._plane.workspace.path)
         self.process = self._plane.workspace.spawn(self.name, command, inherited | env)
         if wait:
             wait_for("the manager to be ready", self._is_ready)

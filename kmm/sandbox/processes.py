@@ -17,16 +17,18 @@ T = TypeVar("T")
 class Workspace:
     """A temporary folder and a process group, both removed on `close` or when we die.
 
-    The group's leader is a shell that waits on a pipe from us, so SIGKILL is covered too.
+    A shell outside the group removes them when its pipe from us ends, so SIGKILL is covered too.
     Being a group of their own also keeps Ctrl-C from the children.
     """
 
     def __init__(self) -> None:
         self.path = Path(tempfile.mkdtemp(prefix="kmm-sandbox-"))
         self._children: list[subprocess.Popen[bytes]] = []
-        script = 'trap "" HUP; read -r _; rm -rf -- "$1"; kill -s KILL 0'
+        # It only keeps the group in being while the other members come and go.
+        self._leader = subprocess.Popen(["cat"], stdin=subprocess.PIPE, process_group=0)
+        script = 'trap "" HUP TERM; read -r _; kill -s KILL -- "-$1" 2>/dev/null; rm -rf -- "$2"'
         self._guard = subprocess.Popen(
-            ["/bin/sh", "-c", script, "kmm-sandbox-guard", self.path],
+            ["/bin/sh", "-c", script, "kmm-sandbox-guard", str(self._leader.pid), self.path],
             stdin=subprocess.PIPE,
             process_group=0,
         )
@@ -43,7 +45,7 @@ class Workspace:
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                process_group=self._guard.pid,
+                process_group=self._leader.pid,
             )
         self._children.append(child)
         return child
@@ -60,6 +62,7 @@ class Workspace:
             child.wait()
         if self._guard.returncode is None:
             self._guard.communicate(b"\n")
+            self._leader.communicate()
 
 
 def free_port() -> int:

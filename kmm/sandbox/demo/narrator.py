@@ -3,14 +3,14 @@
 import time
 from collections.abc import Callable, Sequence
 
-from rich.console import Console
-from rich.text import Text
-
 from kmm import labels
 from kmm.api.core import NODES
 from kmm.api.module import MODULES, Module
 from kmm.sandbox import SandboxError
 from kmm.sandbox.nodes.fleet import Fleet
+
+Show = Callable[[str, str], None]
+"""Prints a line in a style."""
 
 _PATIENCE_SECONDS = 90
 _PHRASES = {
@@ -28,21 +28,20 @@ _PHRASES = {
 
 
 class Narrator:
-    def __init__(self, modules: Sequence[Module]) -> None:
+    def __init__(self, modules: Sequence[Module], show: Show) -> None:
         self._modules = modules
-        self._console = Console(soft_wrap=True)
+        self._show = show
         self._began = time.monotonic()
         self._told_until = 0.0
         self._fences: set[tuple[str, str]] = set()
         self._ready: set[tuple[str, str]] = set()
 
     def heading(self, text: str) -> None:
-        self._console.print()
-        self._console.print(Text(_printable(text), style="bold"))
+        self._show("", "")
+        self._show(text, "bold")
 
     def say(self, text: str, style: str = "") -> None:
-        clock = f"{time.monotonic() - self._began:5.1f}s  "
-        self._console.print(Text.assemble((clock, "dim"), (_printable(text), style)))
+        self._show(f"{time.monotonic() - self._began:5.1f}s  {text}", style)
 
     def follow(self, fleet: Fleet, goal: str, reached: Callable[[], object]) -> None:
         """Narrate until the goal is reached. Give up when nothing has happened for long."""
@@ -51,7 +50,7 @@ class Narrator:
             done = reached()
             self._catch_up(fleet)
             if trouble := fleet.violations + fleet.errors:
-                raise SandboxError(_printable(trouble[0]))
+                raise SandboxError(trouble[0])
             if done:
                 return
             if time.monotonic() > max(began, self._told_until) + _PATIENCE_SECONDS:
@@ -61,7 +60,7 @@ class Narrator:
                     for condition in module.status.conditions
                     if condition.message
                 }
-                raise SandboxError(_printable("; ".join([f"gave up waiting for {goal}", *causes])))
+                raise SandboxError("; ".join([f"gave up waiting for {goal}", *causes]))
             time.sleep(0.1)
 
     def _catch_up(self, fleet: Fleet) -> None:
@@ -101,7 +100,3 @@ def ready_labels(module: Module) -> list[str]:
     key, spec = module.metadata.key, module.spec
     loader = [labels.ready(*key)] if spec.module_loader else []
     return loader + ([labels.plugin_ready(*key, spec.role)] if spec.role else [])
-
-
-def _printable(text: str) -> str:
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

@@ -17,7 +17,7 @@ from kmm.rules.names import parse_label
 from kmm.sandbox import SandboxError
 from kmm.sandbox.controlplane import ControlPlane
 from kmm.sandbox.demo import fit, standins, workload
-from kmm.sandbox.demo.narrator import Narrator, ready_labels
+from kmm.sandbox.demo.narrator import Narrator, Show, ready_labels
 from kmm.sandbox.manager import Manager, install_chart
 from kmm.sandbox.nodes.fleet import Fleet
 from kmm.sandbox.processes import wait_for
@@ -27,12 +27,12 @@ _APPLIED_KINDS = ("ServiceAccount", "ConfigMap", "Secret")
 _MODPROBE_ERROR = "modprobe: ERROR: could not insert the module: Exec format error"
 
 
-def tell(modules: Sequence[Module], documents: Sequence[Json]) -> None:
+def tell(modules: Sequence[Module], documents: Sequence[Json], show: Show) -> None:
     modules = list({module.metadata.key: module for module in modules}.values())
     absent = standins.missing_modules(modules)
     modules = absent + modules
     plans = fit.plan_nodes(modules)
-    narrator = Narrator(modules)
+    narrator = Narrator(modules, show)
     narrator.heading("Start a real control plane, install the chart, start the manager")
     with ControlPlane() as plane, Fleet(plane.kubeconfig) as fleet:
         manager = Manager(plane, install_chart(plane))
