@@ -73,7 +73,7 @@ class Life:
 
     def rollback(self):
         self.cluster.edit(
-            moduleLoader=build.loader(BAD), upgradePolicy={"progressDeadlineSeconds": 5}
+            moduleLoader=build.loader(BAD), upgradePolicy={"progressDeadlineSeconds": 10}
         )
         return lambda: self._serves(GOOD) and self._is("Degraded") and self._has_rolled_back()
 
@@ -117,6 +117,11 @@ class Life:
         state = {kind: cluster.list(kind) for kind in _KINDS}
         for daemon_set in state["DaemonSet"]:
             del daemon_set["status"]
+        for status in (module.get("status", {}) for module in state["Module"]):
+            # These say how far the node had got when a deadline passed, which is up to timing.
+            if failure := status.get("rollout", {}).get("failure"):
+                for report in (failure, *status["conditions"]):
+                    report.pop("message", None)
         revisions = cluster.list("ControllerRevision", labels=labels.MODULE_NAMESPACE)
         state["ControllerRevision"] = sorted(revisions, key=lambda each: each["revision"])
         state["Namespace"] = cluster.get("Namespace", cluster.namespace)["metadata"]["labels"]
