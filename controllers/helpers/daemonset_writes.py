@@ -4,11 +4,12 @@ The server's defaults hide whether a spec is still ours, so an annotation record
 the generation that gave: anybody else's edit moves the generation on.
 """
 
+from controllers.helpers.writes import refused
 from informers.client import Client
 from informers.resource import Key
 from informers.transport import ApiError
 from kmm import labels
-from kmm.api.core import DAEMON_SETS, DaemonSet, Json
+from kmm.api.core import DAEMON_SETS, PODS, DaemonSet, Json
 from kmm.rules import names
 
 _RESTARTED_AT = "kubectl.kubernetes.io/restartedAt"
@@ -63,6 +64,20 @@ def update(client: Client, existing: DaemonSet, desired: Json, owner: Json) -> D
         stamp = _stamp(desired, owner, old.generation)
         new = client.patch(DAEMON_SETS, new, {"metadata": {"annotations": stamp}})
     return new
+
+
+def pod_refusal(client: Client, desired: Json) -> str:
+    """Ask, by a dry run, why the server would refuse the Pods: a DaemonSet's status never says."""
+    meta, template = desired["metadata"], desired["spec"]["template"]
+    pod = template | {"metadata": template["metadata"] | {"name": meta["name"]}}
+    path = client.path(PODS, meta["namespace"])
+    try:
+        client.transport.request("POST", path, query={"dryRun": "All"}, body=pod)
+    except ApiError as error:
+        if not refused(error):
+            raise
+        return str(error)
+    return ""
 
 
 def _stamp(desired: Json, owner: Json, generation: int) -> dict[str, str]:

@@ -22,6 +22,7 @@ from kmm.rules.plugins import Needed
 from kmm.rules.verdict import State, some
 
 _UPDATING = "UpdatingPlugin"
+_DAEMON_SET_WAKES_US = (_UPDATING, State.PLUGIN_FAILED)
 
 
 class PluginReconciler:
@@ -82,7 +83,7 @@ class PluginReconciler:
             with attempts.attempt(f"DaemonSet {desired['metadata']['name']}"):
                 if finding := self._apply(intent, needed, desired):
                     attempts.findings.append(finding)
-                    waiting = waiting or finding.reason != _UPDATING
+                    waiting = waiting or finding.reason not in _DAEMON_SET_WAKES_US
         return COALESCE_SECONDS if waiting else None
 
     def _apply(self, intent: Intent, needed: Needed, desired: Json) -> Finding | None:
@@ -99,10 +100,12 @@ class PluginReconciler:
         name, status = existing.metadata.name, existing.status
         if status.observed_generation < existing.metadata.generation:
             return Finding(_UPDATING, f"{name} is starting its Pods")
-        if status.updated_number_scheduled < status.desired_number_scheduled:
-            updated = f"{status.updated_number_scheduled} of {status.desired_number_scheduled}"
-            return Finding(_UPDATING, f"{name} has updated {updated} Pods")
-        return None
+        updated, wanted = status.updated_number_scheduled, status.desired_number_scheduled
+        if updated >= wanted:
+            return None
+        if not updated and (refusal := daemonset_writes.pod_refusal(self._client, desired)):
+            return Finding(State.PLUGIN_FAILED, pods.brief(refusal), failed=True)
+        return Finding(_UPDATING, f"{name} has updated {updated} of {wanted} Pods")
 
     def _obstacle(self, intent: Intent, needed: Needed, desired: Json) -> Finding | None:
         """Say why a new template would stop a Pod that must stay, or start one that must not."""

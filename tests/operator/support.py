@@ -1,0 +1,181 @@
+"""What the operator's tests ask of a cluster, in their own words."""
+
+import threading
+from contextlib import contextmanager
+
+import urllib3
+from prometheus_client.parser import text_string_to_metric_families
+
+from informers.reflector import Reflector
+from informers.store import Store
+from kmm import labels
+from tests.harness.waiting import eventually
+
+K = "kmm.node.kubernetes.io/"
+B = "beta.kmm.node.kubernetes.io/"
+NEW_IMAGE = "registry.example.com/gpu-kmod:v2"
+NEW_PLUGIN_IMAGE = "registry.example.com/gpu-plugin:v2"
+BY_KERNEL = "registry.example.com/gpu-kmod:${KERNEL_FULL_VERSION}"
+NEW_KERNEL = "6.9.1-7-generic"
+
+
+def names(objects):
+    return sorted(each["metadata"]["name"] for each in objects)
+
+
+def uids(objects):
+    return sorted(each["metadata"]["uid"] for each in objects)
+
+
+def steps(node, module=None):
+    """What has happened on a node since `forget`, less pulls; for one Module, if given."""
+    return [
+        each.what
+        for each in node.history
+        if each.what != "pull" and (module is None or each.subject == module)
+    ]
+
+
+def forget(*nodes):
+    for node in nodes:
+        node.history.clear()
+
+
+def our_labels(cluster, node):
+    return {k: v for k, v in cluster.labels(node).items() if "kmm.node.kubernetes.io/" in k}
+
+
+def workers(cluster, node=None, action=None):
+    return cluster.pods(node, labels.WORKER_ACTION + (f"={action}" if action else ""))
+
+
+def plugins(cluster, node=None):
+    return cluster.pods(node, labels.ROLE)
+
+
+def workers_made(cluster):
+    """The names of the loaders, unloaders and pullers that the manager has created so far."""
+    return [
+        write.target.name
+        for write in cluster.writes()
+        if (write.verb, write.target.resource, write.response.code) == ("create", "pods", 201)
+        and write.target.name.startswith("kmm-")
+    ]
+
+
+def entries(cluster, node, part):
+    """The spec or status entries of a node's NodeModulesConfig, by the Module's name."""
+    found = (cluster.get("nmc", node) or {}).get(part, {}).get("modules") or ()
+    return {entry["name"]: entry for entry in found}
+
+
+def wait_counts(cluster, field, matching, desired, available, name="gpu"):
+    def check():
+        assert cluster.get("Module", name)["status"][field] == {
+            "nodesMatchingSelectorNumber": matching,
+            "desiredNumber": desired,
+            "availableNumber": available,
+        }
+        return True
+
+    eventually(check)
+
+
+def wait_for(cluster, kind, reason, *texts, name="gpu"):
+    """Wait until a condition is true, and gives that reason and those texts. Return it."""
+
+    def check():
+        condition = cluster.condition(kind, name)
+        said = f"{condition.get('reason')}: {condition.get('message')}"
+        assert all(text in said for text in (f"{reason}: ", *map(str, texts))), said
+        assert condition["status"] == "True"
+        return condition
+
+    return eventually(check)
+
+
+def wait_steps(node, *expected, module=None):
+    def check():
+        assert steps(node, module) == list(expected)
+        return True
+
+    eventually(check)
+
+
+def wait_deleted(cluster, name="gpu", namespace=None):
+    """Wait for a Module to go, and check that nothing of it outlives it."""
+    namespace = namespace or cluster.namespace
+
+    def gone():
+        module = cluster.get("Module", name, namespace)
+        finalizers = module["metadata"].get("finalizers", ()) if module else ()
+        assert labels.MODULE_FINALIZER not in finalizers, module.get("status")
+        return True
+
+    eventually(gone)
+    named = f"{labels.MODULE_NAME}={name}"
+    owned = f"{named},{labels.MODULE_NAMESPACE}={namespace}"
+    assert names(cluster.list("DaemonSet", namespace, named)) == []
+    assert names(cluster.list("Pod", namespace, named)) == []
+    assert names(cluster.list("DeviceClass", labels=owned)) == []
+    assert names(cluster.list("nmc", labels=labels.module_in_use(namespace, name))) == []
+    for node in cluster.list("Node"):
+        left = {label for label in node["metadata"]["labels"] if f"{namespace}.{name}" in label}
+        assert left <= {labels.version_module(namespace, name)}
+        assert (namespace, name) not in cluster.fleet.nodes[node["metadata"]["name"]].loaded
+
+
+def events(cluster, name, reason):
+    found = cluster.list("Event", "", fields=f"involvedObject.name={name},reason={reason}")
+    return [
+        each for each in found if each["metadata"]["namespace"] in ("default", cluster.namespace)
+    ]
+
+
+def samples(cluster):
+    text = urllib3.request("GET", f"http://{cluster.manager.metrics_address}/metrics").data.decode()
+    return [each for family in text_string_to_metric_families(text) for each in family.samples]
+
+
+def metric(cluster, metric_name, /, **having):
+    found = (s for s in samples(cluster) if s.name == metric_name)
+    return sum(s.value for s in found if having.items() <= s.labels.items())
+
+
+@contextmanager
+def watching(cluster, resource):
+    """Yield a list that gets every (old, new) change; it is complete when the block ends."""
+    store, changes = Store(resource), []
+    reflector = Reflector(cluster.client, store)
+    threading.Thread(target=reflector.run, daemon=True).start()
+    try:
+        assert store.synced.wait(60)
+        store.subscribe(lambda old, new: changes.append((old, new)))
+        yield changes
+        eventually(lambda: _versions(store.all()) == _versions(cluster.client.list(resource)))
+    finally:
+        reflector.stop()
+
+
+def _versions(objects):
+    return {each.metadata.uid: each.metadata.resource_version for each in objects}
+
+
+def withdrawn(changes):
+    """The labels that any of the changes removed."""
+    return {
+        label
+        for old, new in changes
+        if old and new
+        for label in old.metadata.labels.keys() - new.metadata.labels.keys()
+    }
+
+
+def foreign_daemon_set(name, marks, **pod_spec):
+    container = {"name": "main", "image": "registry.example.com/other:v1"}
+    template = {"metadata": {"labels": marks}, "spec": {"containers": [container], **pod_spec}}
+    return {
+        "kind": "DaemonSet",
+        "metadata": {"name": name, "labels": marks},
+        "spec": {"selector": {"matchLabels": marks}, "template": template},
+    }
