@@ -78,4 +78,5 @@ class NodeWatches:
     ) -> Iterable[str]:
         mics = [mic for mic in (old, new) if mic]
         made_here = any(image.build or image.sign for mic in mics for image in mic.spec.images)
-        return self._nodes(_key(mics[0])) if made_here else ()
+        of_module = self._cluster.modules.get(_key(mics[0]))  # Others are a preflight's.
+        return self._nodes(_key(mics[0])) if made_here and of_module else ()

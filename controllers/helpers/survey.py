@@ -73,7 +73,9 @@ class Tally:
     def images(self) -> list[ImageSpec]:
         """Return each image that the nodes need, once for each kernel that it is for."""
         return [
-            next(each for each in self.reports[min(nodes)].images if _image_id(each) == image)
+            next(
+                each for each in self.reports[next(iter(nodes))].images if _image_id(each) == image
+            )
             for image, nodes in sorted(self.image_users.items())
         ]
 

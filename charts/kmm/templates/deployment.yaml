@@ -67,9 +67,13 @@ spec:
             - {name: https, containerPort: {{ . }}, protocol: TCP}
           {{- end }}
           {{- with include "kmm.probePort" . }}
+          startupProbe:
+            httpGet: {path: /healthz, port: {{ . }}}
+            periodSeconds: 2
+            timeoutSeconds: 2
+            failureThreshold: 150
           livenessProbe:
             httpGet: {path: /healthz, port: {{ . }}}
-            initialDelaySeconds: 15
             periodSeconds: 20
             timeoutSeconds: 10
           readinessProbe:
