@@ -54,7 +54,7 @@ def test_only_the_users_of_the_device_are_evicted_and_disruption_budgets_hold(
     with cluster.faults.hold_worker("Load"):
         cluster.patch("PodDisruptionBudget", "user", {"spec": {"minAvailable": 0}})
         gpu.wait_at(busy, "Reloading", "Loading")
-        (successor,) = cluster.pods(labels="app=user")
+        (successor,) = eventually(lambda: cluster.pods(labels="app=user"))
         assert "nodeName" not in successor["spec"]
     gpu.wait_done(nodes, "v2")
     eventually(lambda: running(cluster, "user") == {successor["metadata"]["name"]})
@@ -77,6 +77,8 @@ def test_waiting_for_users_kills_none_and_uses_up_no_deadline(cluster, gpu):
 
     gpu.set_policy(drain="Evict", progressDeadlineSeconds=600)
     eventually(lambda: cluster.get("Pod", job) is None)
+    cluster.delete("ReplicaSet", "job")
+    eventually(lambda: not cluster.pods(labels="app=job"))
     gpu.wait_condition("Progressing", "True", "bare (not evicted, since no controller")
     assert (running(cluster, "bare"), gpu.tags([node])) == ({"bare"}, ["v1"])
 

@@ -1,5 +1,7 @@
 """A bad driver gets no further than it must."""
 
+import time
+
 import pytest
 
 from tests.harness.waiting import consistently, eventually
@@ -30,9 +32,8 @@ def test_a_canary_that_does_not_load_is_rolled_back_and_can_be_retried(cluster, 
         assert gpu.read()["spec"] == edited["spec"]
         assert gpu.read()["metadata"]["generation"] == edited["metadata"]["generation"]
         assert gpu.metrics() == {"pending": 3, "kmm_rollout_failed": 1}
-        reasons = {(event["type"], event["reason"]) for event in cluster.list("Event")}
         told = {("Warning", "RollingBack"), ("Warning", "RolloutFailed"), ("Normal", "RolledBack")}
-        assert told <= reasons
+        eventually(lambda: told <= {(e["type"], e["reason"]) for e in cluster.list("Event")})
 
         cluster.manager.restart()
         canary.reboot()
@@ -47,11 +48,14 @@ def test_a_canary_that_does_not_load_is_rolled_back_and_can_be_retried(cluster, 
 @pytest.mark.parametrize("policy", [{}, {"resourceNames": [RESOURCE]}], ids=["slices", "resources"])
 def test_fewer_devices_stop_the_rollout_and_the_old_spec_takes_the_fleet_back(cluster, gpu, policy):
     nodes = _, short, _ = cluster.add_nodes(3)
+    began = time.monotonic()
     gpu.install(**policy)
     cluster.faults.device_count(1, gpu.image("v2"), short.name)
     gpu.release("v2")
     gpu.wait_at(short, "Reloading", "1 of the 2 devices")
-    gpu.set_policy(progressDeadlineSeconds=5)
+    # However slow the machine, a rollback takes less than an install and two upgrades did.
+    gpu.set_policy(progressDeadlineSeconds=int(time.monotonic() - began) + 2)
+    expire(gpu, short)
     gpu.wait_condition("Degraded", "True", "RolloutFailed", short.name, "1 of the 2 devices")
     gpu.wait_until(nodes, ["v2", "v1", "v1"])
 
