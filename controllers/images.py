@@ -167,5 +167,5 @@ class ImageReconciler:
 
 def _essence(status: MicStatus) -> object:
     """Neither the order counts, nor an entry that says nothing."""
-    said = (s for s in status.images_states if s.status or s.message or s.retries or s.unsigned)
-    return set(said), status.image_rebuild_trigger_generation
+    said = {s for s in status.images_states if s.status or s.message or s.retries or s.unsigned}
+    return said, status.image_rebuild_trigger_generation

@@ -53,6 +53,8 @@ class ImageState(Value, frozen=True):
     """What has gone wrong with it, if anything has. With Exists: what a trial left undone."""
     retries: int | None = None
     """How often it has been tried again. Each retry waits longer."""
+    losses: int = 0
+    """How often the registry has lost it. Each time, making it again waits longer."""
     unsigned: bool = False
     """The registry may hold it unsigned, from before sign was set. It is made again."""
 

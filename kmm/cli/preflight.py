@@ -1,6 +1,5 @@
 """kmm preflight: make a PreflightValidation, follow it, and tell how each Module would fare."""
 
-import re
 import time
 from typing import TYPE_CHECKING
 
@@ -17,14 +16,8 @@ POLL_SECONDS = 0.5
 _STYLES = {"Success": "green", "Failure": "red", "InProgress": "yellow"}
 
 
-def _release(text: str) -> str:
-    if not re.fullmatch("[!-~]{1,64}", text.strip()):
-        raise ValueError(f"{text!r} is no kernel release; give it as `uname -r` prints it")
-    return text.strip()
-
-
 @click.command()
-@click.argument("kernel", type=_release)
+@click.argument("kernel", type=options.release)
 @click.option("--push", is_flag=True, help="Push what is built, so that nodes find it ready.")
 @click.option("--timeout", type=options.duration, default="0", help="Give up after, say, 30m.")
 @options.output

@@ -102,9 +102,14 @@ def is_settled(image: ImageSpec, state: ImageState) -> bool:
 
 
 def decide(facts: Facts) -> Plan:
-    image, state, runs = facts.image, facts.state, facts.runs
-    if is_settled(image, state):
+    if is_settled(facts.image, facts.state):
         return _verify(facts)
+    plan = _advance(facts)
+    return Plan(replace(plan.state, losses=facts.state.losses), plan.keep, plan.start)
+
+
+def _advance(facts: Facts) -> Plan:
+    image, state, runs = facts.image, facts.state, facts.runs
     way, look = stages(image, push=facts.push), runs.get("pull")
     if way and (last := runs.get(way[-1])) and last.succeeded:
         return Plan(ImageState(image.image, "Exists", _left_undone(facts)))
@@ -116,7 +121,7 @@ def decide(facts: Facts) -> Plan:
 
     # The last failure stays on show while it is being retried.
     message = state.message if state.retries else ""
-    state = ImageState(image.image, state.status, message, state.retries or 0, replacing)
+    state = replace(state, message=message, retries=state.retries or 0, unsigned=replacing)
     under_way = tuple(stage for stage in way if stage in runs)
     if under_way:
         return _make(facts, state, under_way)
@@ -155,7 +160,11 @@ def _verify(facts: Facts) -> Plan:
     state, look = facts.state, facts.runs.get("pull")
     way = stages(facts.image, push=facts.push)
     if look and first_pull(look.pod).outcome is Outcome.ABSENT:
-        lost = ImageState(state.image, _needs(way[0]) if way else "DoesNotExist", retries=0)
+        # Nodes whose mirror never gets what is pushed would have it built without a pause.
+        if state.losses and look.age(facts.now) < retry_seconds(state.losses - 1):
+            return Plan(state, keep=("pull",))
+        status = _needs(way[0]) if way else "DoesNotExist"
+        lost = ImageState(state.image, status, retries=0, losses=state.losses + 1)
         return Plan(lost, keep=("pull",))
     if look is None:
         return Plan(state, start="pull") if facts.doubted else Plan(replace(state, retries=None))

@@ -123,6 +123,15 @@ def test_one_workers_miss_neither_unmakes_an_image_nor_causes_a_stream_of_looks(
         assert (result.state.status, result.keep) == ("Exists", ("pull",))
 
 
+def test_an_image_that_keeps_getting_lost_is_not_built_without_a_pause():
+    lost = plan({"pull": waiting(NOT_FOUND)}, {"status": "Exists"}).state
+    assert (lost.status, lost.losses) == ("NeedsBuilding", 1)
+    again = {"status": "Exists", "losses": 3}
+    assert plan({"sign": DONE}, {**again, "status": "NeedsSigning"}).state.losses == 3
+    assert plan({"pull": waiting(NOT_FOUND, age=39)}, again).state.status == "Exists"
+    assert plan({"pull": waiting(NOT_FOUND, age=40)}, again).state.status == "NeedsBuilding"
+
+
 def test_a_missing_prebuilt_image_is_awaited_with_one_pod():
     result = plan({"pull": waiting(NOT_FOUND, age=9999)}, how={})
     assert (result.state.status, result.keep, result.start) == ("DoesNotExist", ("pull",), None)

@@ -154,6 +154,7 @@ spec:
                       enum: [DoesNotExist, Exists, NeedsBuilding, NeedsSigning]
                     message: {description: 'What has gone wrong with it, if anything has. With Exists: what a trial left undone.', type: string}
                     retries: {description: How often it has been tried again. Each retry waits longer., type: integer, format: int64}
+                    losses: {description: 'How often the registry has lost it. Each time, making it again waits longer.', type: integer, format: int64}
                     unsigned: {description: 'The registry may hold it unsigned, from before sign was set. It is made again.', type: boolean}
                   required: [image]
               imageRebuildTriggerGeneration: {description: The last imageRebuildTriggerGeneration that was acted on., type: integer, format: int64}
