@@ -10,7 +10,7 @@ from informers.resource import Key, Value
 from kmm import labels
 from kmm.api.loader import LoaderContainer
 from kmm.cli.mirror import Mirror
-from kmm.cli.report import Devices, Reporter, colour, findings, observed
+from kmm.cli.report import RULED, Devices, Reporter, colour, news, observed
 from kmm.cli.status import UNOBSERVED
 from kmm.cli.target import Target
 from kmm.cli.terminal import dump, show, styled, table
@@ -59,8 +59,8 @@ def explain(target: Target, name: str, node_name: str, output: str | None) -> No
     notes += [] if observed(module) else [f"Note: {UNOBSERVED}"]
     notes += [
         f"The Module reports {reason}: {message}"
-        for reason, message in findings(conditions)
-        if reason == State.WRITE_FAILED or reason not in set(State)
+        for reason, message in news(conditions, RULED)
+        if reason not in ("RollingOut", "RollingBack")
     ]
     show(*([""] if notes else []), *notes)
 

@@ -12,7 +12,7 @@ from rich.table import Table
 
 from informers.resource import Key, Value
 from kmm.cli.mirror import Mirror
-from kmm.cli.report import findings, holds, observed
+from kmm.cli.report import RULED, findings, holds, news, observed
 from kmm.cli.target import Target
 from kmm.cli.terminal import dump, plain, show, styled
 from kmm.rules import rollout
@@ -20,9 +20,7 @@ from kmm.rules.intent import Intent
 from kmm.rules.verdict import State, Verdict, some
 
 MAX_LINES = 12
-_TOLD_OTHERWISE = {*State, "RollingOut", "RollingBack", "RolloutFailed", "Paused"} - {
-    State.WRITE_FAILED
-}
+_TOLD_OTHERWISE = ("RollingOut", "RollingBack", "RolloutFailed", "Paused")
 _PHASES = {
     "Pulling": "the new image",
     "Draining": "the fence and the users of its devices",
@@ -122,7 +120,7 @@ def _waits(intent: Intent, others: dict[str, Verdict]) -> Iterator[Wait]:
     assert intent.module is not None
     if intent.rollout and intent.spec.upgrade_policy.paused:
         yield Wait((), "Paused", "no more nodes start until `kmm rollout resume`")
-    for reason, message in findings(intent.module.status.conditions):
+    for reason, message in news(intent.module.status.conditions, RULED):
         if reason not in _TOLD_OTHERWISE:
             yield Wait((), reason, message)
     for node, upgrade in intent.upgrades.items():

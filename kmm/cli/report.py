@@ -1,5 +1,8 @@
 """A Module's nodes as data: what `-o json` prints, and what the tables are made from."""
 
+import re
+from collections.abc import Collection
+
 from cachetools import TTLCache
 
 from controllers.helpers.devices import published
@@ -15,6 +18,8 @@ from kmm.rules.verdict import State, View
 
 HEALTH_SECONDS = 15
 _FEW_NAMESPACES = 10
+RULED = frozenset(State) - {State.WRITE_FAILED}
+"""The states that follow from the rules. The other only the manager knows."""
 
 
 class Devices(Value, frozen=True):
@@ -137,6 +142,15 @@ def findings(conditions: tuple[Condition, ...]) -> list[tuple[str, str]]:
                 return [(each.reason, each.message)]
             return [line.partition(": ")[::2] for line in each.message.split("\n")]
     return []
+
+
+def news(conditions: tuple[Condition, ...], told: Collection[str]) -> list[tuple[str, str]]:
+    """Return the findings that do not merely sum up the nodes in a state that has been told."""
+    return [
+        (reason, message)
+        for reason, message in findings(conditions)
+        if reason not in told or not re.match("[0-9]+ nodes?: ", message)
+    ]
 
 
 def colour(state: State) -> str:

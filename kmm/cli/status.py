@@ -7,13 +7,13 @@ from rich.text import Text
 
 from informers.resource import Key
 from kmm.cli.mirror import Mirror
-from kmm.cli.report import ModuleReport, NodeReport, Reporter, colour, findings
+from kmm.cli.report import RULED, ModuleReport, NodeReport, Reporter, colour, news
 from kmm.cli.target import Target
 from kmm.cli.terminal import dump, plain, show, styled, table
 from kmm.rules.verdict import State, some
 
 MAX_CAUSES = 20
-UNOBSERVED = "the manager has not reported on the latest spec; is it running?"
+UNOBSERVED = "the manager has yet to report on the latest spec; if that lasts, is it running?"
 
 Row = dict[str, Text]
 
@@ -73,8 +73,10 @@ class _Printer:
             self._table(changed)
         summaries = {k: list(self._summary(r)) for k, r in zip(keys, reports, strict=True)}
         for key, lines in summaries.items():
-            if lines != self._summaries.get(key):
-                show(*([] if self._watch or not rows else [""]), *lines)
+            fresh = [line for line in lines if line not in self._summaries.get(key, ())]
+            if fresh and not self._named and fresh[0] is not lines[0]:
+                fresh.insert(0, lines[0])  # It names the Module.
+            show(*([] if self._watch or not rows else [""]), *fresh)
         for key in sorted(self._summaries.keys() - summaries.keys()):
             show(f"{key}: deleted")
         self._rows, self._summaries = rows, summaries
@@ -118,11 +120,10 @@ class _Printer:
             yield styled("  no node matches its selector")
         if not self._watch:
             yield from _causes(report.nodes)
-        # Say what only the manager knows, such as a write that it was refused.
-        told = set(State) - {State.WRITE_FAILED} if self._watch else {n.state for n in report.nodes}
-        for reason, message in findings(report.conditions):
-            if reason not in told:
-                yield styled(f"  {reason}: {message}")
+        # The conditions trail the rows by a moment, which in a watch would say everything twice.
+        told = RULED if self._watch else {node.state for node in report.nodes}
+        for reason, message in news(report.conditions, told):
+            yield styled(f"  {reason}: {message}")
 
 
 def _count(number: int | None, alarm: str) -> Text:

@@ -13,7 +13,7 @@ import click
 import msgspec
 import structlog
 import urllib3
-from cachetools import TTLCache, cached
+from cachetools import TTLCache
 from kubernetes.config.kube_config import KubeConfigLoader, KubeConfigMerger
 
 from informers.client import Client
@@ -24,6 +24,8 @@ from kmm.cli.terminal import plain, warn
 
 _OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 _INTERRUPTED = 130
+_warned: TTLCache[str, None] = TTLCache(256, ttl=60)
+_warned_lock = Lock()
 
 
 class Target:
@@ -81,10 +83,12 @@ def unless_forbidden() -> Iterator[None]:
             raise
 
 
-@cached(TTLCache(256, ttl=60), lock=Lock())
 def warn_once(message: str) -> None:
     """Say it at most once a minute: when a server goes away, every watch fails alike."""
-    warn(message)
+    with _warned_lock:
+        if message not in _warned:
+            _warned[message] = None
+            warn(message)
 
 
 def _log_as_warning(_logger: object, level: str, event: structlog.typing.EventDict) -> NoReturn:

@@ -2,13 +2,15 @@
 
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import click
 import msgspec
 import yaml
-from rich.console import Console, RenderableType
-from rich.table import Column, Table
+from rich.console import Console, ConsoleOptions, RenderableType
+from rich.measure import Measurement
+from rich.segment import Segment
+from rich.table import Table
 from rich.text import Text
 
 # As with kubectl, a long line is the terminal's to wrap: nothing is cut, and grep finds it whole.
@@ -24,14 +26,27 @@ def plain(text: object) -> str:
 
 
 def styled(text: object, style: str = "") -> Text:
-    return Text.assemble((plain(text), style))
+    return Text(plain(text), style)
+
+
+class _Cells(list[Text]):
+    """A whole column as one cell: rich takes far longer to lay out each by itself."""
+
+    def __rich_measure__(self, console: Console, options: ConsoleOptions) -> Measurement:
+        width = max((cell.cell_len for cell in self), default=0)
+        return Measurement(width, width)
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[Segment]:
+        for cell in self:
+            yield Segment(cell.plain, console.get_style(cell.style) if cell.style else None)
+            yield Segment.line()
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
-    """A cell that is no Text is shown as plain text, and as a dash if it is empty."""
-    grid = Table(*map(Column, headers), box=None, padding=(0, 3, 0, 0), header_style="")
-    for row in rows:
-        grid.add_row(*(c if isinstance(c, Text) else Text(plain(c) or "-") for c in row))
+    """A cell is the result of styled(), or is shown as plain text, and as a dash if empty."""
+    grid = Table(*headers, box=None, padding=(0, 3, 0, 0), header_style="")
+    cells = ([c if isinstance(c, Text) else Text(plain(c) or "-") for c in row] for row in rows)
+    grid.add_row(*map(_Cells, zip(*cells, strict=True)))
     return grid
 
 
@@ -40,8 +55,8 @@ def show(*items: RenderableType) -> None:
     with console.capture() as captured:
         for item in items:
             console.print(styled(item) if isinstance(item, str) else item)
-    for line in captured.get().splitlines():
-        click.echo(line.rstrip(), color=console.is_terminal)
+    lines = (f"{line.rstrip()}\n" for line in captured.get().splitlines())
+    click.echo("".join(lines), nl=False, color=console.is_terminal)
 
 
 def warn(message: str) -> None:

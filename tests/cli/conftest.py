@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
-from kmm.cli import target
 from kmm.cli.main import main
 
 PROGRAMS = Path(sys.executable).parent
@@ -23,7 +22,6 @@ class Kmm:
         self._folder = folder
 
     def __call__(self, *arguments, stdin=None, code=0):
-        target.warn_once.cache_clear()
         words = [*self.options, *map(str, arguments)]
         result = CliRunner().invoke(main, words, stdin, self.env, catch_exceptions=False)
         assert result.exit_code == code, result.output

@@ -74,6 +74,15 @@ def test_what_only_the_manager_knows_is_shown_and_so_is_its_absence(idle_cluster
         assert "is it running?" not in said
     assert f"start the loader of {build.IMAGE}" in said
 
+    cluster.create(build.module("nic", dra=build.dra(serviceAccountName="lost")))
+    eventually(lambda: cluster.condition("Ready", "nic")["reason"] == "PluginFailed")
+    for arguments in (
+        ("status", "nic"),
+        ("explain", "nic", node.name),
+        ("rollout", "status", "nic", "--no-watch"),
+    ):
+        assert 'serviceaccount "lost" not found' in admin(*arguments).stdout
+
 
 def test_a_watch_prints_what_changes_until_it_is_interrupted(cluster, admin):
     steady, node = cluster.add_nodes(2)
