@@ -4,6 +4,7 @@ Users' text never enters the Dockerfile: it comes as build arguments, and quoted
 Only the signed files leave the stage that reads the key.
 """
 
+import posixpath
 import re
 import shlex
 
@@ -17,8 +18,8 @@ ARG SIGNER_IMAGE
 FROM ${UNSIGNED_IMAGE} AS unsigned
 
 FROM ${SIGNER_IMAGE} AS signer
-ARG DIR_PATTERN
-COPY --from=unsigned ["${DIR_PATTERN}", "/unsigned/"]
+ARG SOURCE_DIR
+COPY --from=unsigned ["${SOURCE_DIR}/", "/unsigned/"]
 RUN ["/bin/sh", "/workspace/sign.sh"]
 
 FROM unsigned
@@ -36,7 +37,7 @@ sign() {
     real=${real%??}
     case $real in
         *.gz | *.xz | *.zst) fail "$dir/${1#./} is compressed, so it cannot be signed" ;;
-        /unsigned/*) signed=/signed/${real#/unsigned/} ;;
+        "$copy"/*) signed=/signed/${real#"$copy"/} ;;
         *) fail "$dir/${1#./} is a link that leads out of $dir" ;;
     esac
     [ ! -e "$signed" ] || return 0
@@ -44,7 +45,7 @@ sign() {
     cp -p "$real" "$signed"
     /usr/local/bin/sign-file sha256 /run/secrets/key/key /run/secrets/cert/cert "$signed"
 }
-cd /unsigned
+cd "$copy"
 for entry; do
     pattern=./${entry#"$dir"/}
     if [ -f "$pattern" ]; then sign "$pattern"; continue; fi
@@ -58,19 +59,25 @@ done
 
 
 def script(image: ImageSpec, sign: Sign) -> str:
-    return f"dir={shlex.quote(_folder(image))}\nset -- {shlex.join(sign.files_to_sign)}\n{_SIGN}"
+    folder = _folder(image)
+    copy = "/unsigned" + folder.removeprefix(_source(folder))
+    values = f"dir={shlex.quote(folder)}\ncopy={shlex.quote(posixpath.normpath(copy))}\n"
+    return f"{values}set -- {shlex.join(sign.files_to_sign)}\n{_SIGN}"
 
 
 def build_args(image: ImageSpec, unsigned: str, signer: str) -> dict[str, str]:
-    # COPY takes its source for a glob.
-    pattern = re.sub(r"[*?[\\]", lambda found: f"[{found[0]}]", _folder(image))
     return {
         "UNSIGNED_IMAGE": unsigned,
         "SIGNER_IMAGE": signer,
-        "DIR_PATTERN": pattern.replace("\\", "\\\\") + "/",
+        "SOURCE_DIR": _source(_folder(image)),
         "DIR_NAME": _folder(image),
     }
 
 
 def _folder(image: ImageSpec) -> str:
     return (image.dir_name or "/opt").removesuffix("/")
+
+
+def _source(folder: str) -> str:
+    """Return it, or its nearest parent that COPY takes for no glob. Builders differ on escapes."""
+    return re.sub(r"/?[^/]*[*?[\\].*", "", folder, flags=re.S)

@@ -25,7 +25,7 @@ PATIENCE = 1500
 SIGNER = "KMM test signer"
 MANIFEST = {"Accept": "application/vnd.oci.image.manifest.v1+json"}
 # Each character that means something to a shell, a Dockerfile, a glob or the kubelet.
-AWKWARD = "/opt/a b'c\"d$(id)`id`;[x]*?\\e"
+AWKWARD = "/opt/a b'c\"d$(id)`id`;$HOME/[x]*?\\e"
 NOTE = "two words $(HOME) $HOME 'a' \"b\" ; `id` \\n"
 
 COMPILE = """\
@@ -41,7 +41,7 @@ FROM {base}
 COPY --from=build /opt/lib/modules /opt/lib/modules
 ARG NOTE
 ARG AWKWARD
-RUN printf %s "$NOTE" > /opt/note && mkdir "$AWKWARD" && cp /opt/lib/modules/*/*.ko "$AWKWARD" \\
+RUN printf %s "$NOTE" > /opt/note && mkdir -p "$AWKWARD" && cp /opt/lib/modules/*/*.ko "$AWKWARD" \\
  && ln -s /run/secrets/key/key /opt/link.ko
 """
 
