@@ -25,7 +25,7 @@ controller:
       cpu: 50m
       memory: 128Mi
     limits:
-      memory: 512Mi
+      memory: 384Mi
   # The ConfigMap that the manager reads.
   managerConfig: kmm-operator-manager-config
   # Its settings. While this is empty the chart leaves that ConfigMap to you.

@@ -1,6 +1,9 @@
 """Keeps a Module's drivers as ControllerRevisions, for the nodes that still run an earlier one."""
 
+import re
 from collections.abc import Set
+
+import msgspec
 
 from informers.client import Client
 from kmm import labels
@@ -25,7 +28,14 @@ def record(client: Client, module: Module, snapshot: Snapshot, have: tuple[Revis
         "labels": {labels.MODULE_NAME: meta.name, labels.MODULE_NAMESPACE: meta.namespace},
         "ownerReferences": [MODULES.as_owner(module)],
     }
-    client.create(REVISIONS, {"metadata": metadata, "revision": newest + 1, "data": snapshot})
+    data = _as_go_writes_it(snapshot)
+    client.create(REVISIONS, {"metadata": metadata, "revision": newest + 1, "data": data})
+
+
+def _as_go_writes_it(snapshot: Snapshot) -> msgspec.Raw:
+    """The data is immutable byte for byte, yet any patch has the server encode it anew."""
+    text = msgspec.json.encode(snapshot, order="sorted").decode()
+    return msgspec.Raw(re.sub("[<>&\u2028\u2029]", lambda found: f"\\u{ord(found[0]):04x}", text))
 
 
 def prune(client: Client, have: tuple[Revision, ...], in_use: Set[str]) -> None:

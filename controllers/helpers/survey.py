@@ -177,7 +177,9 @@ class Survey:
             old = tally.reports.get(name)
             if old and old.stamp == intent.stamp:
                 continue
-            if old or matches(intent.spec.selector, node.metadata.labels) or key in site.traces():
+            now = site.intent(key)
+            selected = not now.gone and matches(now.spec.selector, node.metadata.labels)
+            if old or selected or key in site.traces():
                 self._file(key, tally, name, _report(site, key, site.verdict(key)))
         tally.swept = intent.stamp
 
