@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).parents[2]
-MODEL = "tests/model"
+MODEL, SANDBOX = "tests/model", "tests/operator"
 
 
 class Mutant(NamedTuple):
@@ -44,6 +44,37 @@ MUTANTS = [
     Mutant("7 a cancelled loader", STEPS, 'Stop(worker, "cancel")', 'Stop(worker, "drop")'),
     Mutant("8 converge", STEPS, "if void or worker.succeeded", "if worker.succeeded"),
     Mutant("9 show a wait", NODE, "if loaded and self.differs:", "if False:"),
+    Mutant(
+        "6 others' classes",
+        "controllers/helpers/device_classes.py",
+        "if have and (owner := class_owner(have)) != [module]:",
+        "if owner := []:",
+        f"{SANDBOX}/test_dra.py::"
+        "test_a_class_that_is_refused_or_somebody_elses_is_reported_and_stops_nothing",
+    ),
+    Mutant(
+        "7 the finalizer goes last",
+        "controllers/module.py",
+        "if self._release(intent, module, attempts):",
+        "if not remove_finalizers(self._client, MODULES, module, labels.MODULE_FINALIZER):",
+        f"{SANDBOX}/test_loading.py::"
+        "test_deselection_and_deletion_stop_the_plugin_before_they_unload",
+    ),
+    Mutant(
+        "8 write only a difference",
+        "controllers/module.py",
+        " in fields.items() if have != new}",
+        " in fields.items()}",
+        f"{SANDBOX}/test_restart.py::test_a_failing_node_is_not_announced_again_after_a_restart",
+    ),
+    Mutant(
+        "9 quote a failure",
+        STEPS,
+        "if trouble := pods.trouble(worker.pod):",
+        'if trouble := "":',
+        f"{SANDBOX}/test_status.py::"
+        "test_the_conditions_follow_a_module_through_a_failure_that_they_quote",
+    ),
     Mutant("budget", "kmm/rules/rollout.py", "return max(0, budget - ", "return max(9, "),
 ]
 
@@ -65,5 +96,5 @@ def caught(mutant):
 
 
 if __name__ == "__main__":
-    chosen = [each for each in MUTANTS if each.invariant.startswith(tuple(sys.argv[1:]) or "")]
+    chosen = [each for each in MUTANTS if any(w in each.invariant for w in sys.argv[1:] or [""])]
     sys.exit(list(map(caught, chosen)).count(False))
