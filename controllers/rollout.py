@@ -119,7 +119,8 @@ class RolloutReconciler:
             self._events.record(PODS, pod, "Normal", "Evicted", message)
 
         evict = all(policy.drain == "Evict" for policy in policies)
-        return devices.drain(self._client, users, upgrade.fenced_at, tell, evict=evict)
+        since = upgrade.started_at if upgrade.phase == "Reloading" else upgrade.fenced_at
+        return devices.drain(self._client, users, since, tell, evict=evict)
 
     def _pending(self, intent: Intent, state: Rollout) -> tuple[int, set[str]] | None:
         """Return how many nodes may start and those that could, if there are any of both."""

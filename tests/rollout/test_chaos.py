@@ -4,7 +4,7 @@ import random
 import time
 
 from tests.harness import build
-from tests.harness.waiting import eventually
+from tests.harness.waiting import consistently, eventually
 from tests.rollout.driver import TIMEOUT
 
 SEED = 6
@@ -32,6 +32,23 @@ def test_fifty_nodes_are_upgraded_by_managers_that_are_killed_at_random(cluster,
     eventually(all_run, TIMEOUT)
     assert gpu.watch.canary_went_alone(gpu.key)
     assert [gpu.loads(node) for node in nodes] == [["v1", "v2"]] * 50
+
+
+def test_a_new_leader_keeps_to_the_budget_that_the_last_one_has_used(cluster, gpu):
+    nodes = cluster.add_nodes(4)
+    cluster.manager.stop()
+    leader, standby = (cluster.add_manager({"leaderElection": {"enabled": True}}) for _ in "12")
+    leader.start()
+    gpu.install(budget=2)
+    standby.start()
+    with cluster.faults.hold_worker("Load", "*0[2-4]"):
+        gpu.release("v2")
+        for node in nodes[1:3]:
+            gpu.wait_at(node, "Reloading", "Loading")
+        leader.stop()
+        eventually(lambda: "controllers started" in standby.log.read_text(), TIMEOUT)
+        consistently(lambda: len(gpu.upgrades()) == 2, 1)
+    gpu.wait_done(nodes, "v2")
 
 
 def test_two_modules_roll_on_the_same_nodes_one_at_a_time(cluster, drivers, gpu):

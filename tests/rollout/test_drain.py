@@ -122,3 +122,18 @@ def test_the_users_of_modules_that_stand_on_the_driver_are_drained_too(cluster, 
     gpu.wait_done([node], "v2")
     eventually(lambda: running(cluster, "user") - {user})
     assert (middle.loads(node), top.loads(node)) == (["v1", "v1"], ["v1", "v1"])
+
+
+def test_a_user_that_was_scheduled_just_before_the_fence_is_evicted_late(cluster, gpu):
+    node = cluster.add_node()
+    gpu.install(resourceNames=[RESOURCE])
+    cluster.create(build.replica_set("late", resource=RESOURCE, schedulerName="slow"))
+    (pod,) = eventually(lambda: cluster.pods(labels="app=late"))
+    name = pod["metadata"]["name"]
+    with cluster.faults.fail_unload("Module gpu is in use"):
+        gpu.release("v2")
+        gpu.wait_at(node, "Reloading", "in use")
+        target = {"kind": "Node", "name": node.name}
+        cluster.create({"kind": "Binding", "metadata": {"name": name}, "target": target})
+        eventually(lambda: evictions(cluster) == [name])
+    gpu.wait_done([node], "v2")
