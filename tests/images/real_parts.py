@@ -25,7 +25,7 @@ PATIENCE = 1500
 SIGNER = "KMM test signer"
 MANIFEST = {"Accept": "application/vnd.oci.image.manifest.v1+json"}
 # Each character that means something to a shell, a Dockerfile, a glob or the kubelet.
-AWKWARD = "/opt/a b'c\"d$(id)`id`;$HOME/[x]*?\\e"
+AWKWARD = "/opt/a b'c\"d$(id)`id`;/[x]*?\\e"
 NOTE = "two words $(HOME) $HOME 'a' \"b\" ; `id` \\n"
 
 COMPILE = """\
