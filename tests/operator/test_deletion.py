@@ -83,3 +83,13 @@ def test_other_peoples_objects_with_the_modules_label_are_left_alone(cluster):
     (left,) = cluster.list("DaemonSet")
     assert (left["metadata"]["uid"], left["spec"]) == (theirs["metadata"]["uid"], theirs["spec"])
     assert cluster.get("Pod", "lookalike") == pod
+
+
+def test_modules_with_nothing_on_any_node_go_at_once(cluster):
+    cluster.add_node()
+    for number in range(20):
+        cluster.create(build.module(f"empty-{number}"))
+    eventually(lambda: all("finalizers" in each["metadata"] for each in cluster.list("Module")))
+    for number in range(20):
+        cluster.delete("Module", f"empty-{number}")
+    eventually(lambda: not cluster.list("Module"))

@@ -117,3 +117,14 @@ def test_correcting_a_module_replaces_its_failing_worker(cluster):
     unauthorized.lift()
     eventually(lambda: cluster.is_ready(node))
     assert "unload" not in steps(node)
+
+
+def test_going_back_to_an_earlier_spec_works_whatever_text_it_holds(cluster):
+    node = cluster.add_node()
+    selectors = [{"cel": {"expression": "1 < 2 && 'é' > 'e'"}}]
+    dra = build.dra(deviceClasses=[{"name": "gpu", "selectors": selectors}])
+    cluster.create(build.module(moduleLoader=build.loader(), dra=dra))
+    for image in (build.IMAGE, NEW_IMAGE, build.IMAGE):
+        cluster.edit(moduleLoader=build.loader(image))
+        cluster.wait_ready()
+        assert node.loaded[cluster.key()] == image

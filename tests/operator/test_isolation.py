@@ -3,6 +3,7 @@
 from contextlib import contextmanager
 
 from informers.transport import ApiError
+from kmm.api.module import MODULES
 from tests.harness import build
 from tests.harness.waiting import eventually
 from tests.operator.support import steps, wait_deleted, wait_for
@@ -13,14 +14,13 @@ UNTAGGED = build.loader("registry.example.com/untagged")
 
 def admits_anything(cluster):
     try:
-        cluster.create(build.module("probe", moduleLoader=UNTAGGED))
+        path = cluster.client.path(MODULES, cluster.namespace)
+        probe = build.module(moduleLoader=UNTAGGED, name="probe")
+        cluster.client.transport.request("POST", path, query={"dryRun": "All"}, body=probe)
     except ApiError as error:
         if error.code != 422:
             raise
         return False
-    cluster.patch("Module", "probe", {"spec": {"moduleLoader": None}})
-    cluster.delete("Module", "probe")
-    eventually(lambda: not cluster.get("Module", "probe"))
     return True
 
 

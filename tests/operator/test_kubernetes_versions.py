@@ -34,7 +34,10 @@ def cluster():
 
 
 def replace_server(cluster, version, flags):
+    assert cluster.complaints() == []
     cluster.plane.start_api_server(version, flags)
+    # A server refuses everybody until it has read its RBAC rules, which is no fault of ours.
+    cluster._first_request = len(cluster.plane.audit.requests())
     eventually(lambda: cluster.discover() or True)
 
 
@@ -81,7 +84,7 @@ def test_dra_uses_the_best_version_served_through_upgrades_and_a_downgrade(clust
     assert cluster.get("DeviceClass", "gpu")["spec"]["extendedResourceName"] == RESOURCE
     assert "/resource.k8s.io/v1/" in class_writes(cluster)[-1].uri
 
-    replace_server(cluster, OLD, serving("v1beta2"))
+    replace_server(cluster, OLD, serving("v1beta1", "v1beta2"))
     restores_the_class_through(cluster, "v1beta2")
     cluster.delete("Module", "gpu")
     wait_deleted(cluster)

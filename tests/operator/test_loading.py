@@ -211,3 +211,14 @@ def test_deselection_and_deletion_stop_the_plugin_before_they_unload(cluster):
         if each.target.resource not in ("events", "namespaces") and each.response.code < 300
     )
     assert first == last == "modules"
+
+
+def test_a_new_node_under_an_old_name_does_not_pass_for_loaded(cluster):
+    old = cluster.add_node()
+    cluster.create(build.module(moduleLoader=build.loader(), dra=build.dra()))
+    cluster.wait_ready()
+    old.delete()
+    new = cluster.add_node(old.name)
+    wait_steps(new, "load", "plugin-start")
+    owners = cluster.get("nmc", new)["metadata"]["ownerReferences"]
+    assert [each["uid"] for each in owners] == uids(cluster.list("Node"))

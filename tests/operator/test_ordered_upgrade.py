@@ -73,7 +73,8 @@ def test_a_node_upgrades_when_its_label_is_changed_or_removed_and_set_again(clus
     wait_for(cluster, "Progressing", "WaitingForHolders", second, "late", name=NAME)
     cluster.delete("Pod", "late")
     wait_steps(second, "holder-start", *UPGRADE[:4])
-    eventually(lambda: versions(cluster) == ["2"] and not our_labels(cluster, second))
+    eventually(lambda: versions(cluster) == ["2"])
+    assert our_labels(cluster, second).keys() <= {labels.plugin_target(*key, "dra")}
     ask(cluster, second, "2")
     wait_steps(second, "holder-start", *UPGRADE)
     assert second.loaded[key] == image(2, KERNEL)

@@ -13,48 +13,46 @@ OURS = labels.NODE_LABELER_FINALIZER
 
 
 @pytest.fixture
-def add_pod(cluster):
-    cluster.create({"kind": "Node", "metadata": {"name": NODE, "labels": {"bare": "yes"}}})
-
-    def add(name, role, *, node=NODE, namespace=None, owned=True, finalizers=(OURS,)):
-        where = {"namespace": namespace or cluster.namespace}
-        pod = build.pod(name, nodeName=node, schedulerName="nobody")
-        marks = {labels.MODULE_NAME: "gpu", **({labels.ROLE: role} if role else {})}
-        pod["metadata"] |= {**where, "labels": marks, "finalizers": list(finalizers)}
-        if owned:
-            # The DaemonSet controller ignores this owner, since it is being deleted.
-            owner = foreign_daemon_set(name, {"set": name}, nodeSelector={"no": "node"})
-            owner["metadata"] |= {**where, "finalizers": ["example.com/keep"]}
-            uid = cluster.create(owner)["metadata"]["uid"]
-            cluster.delete("DaemonSet", name, namespace)
-            reference = {"apiVersion": "apps/v1", "kind": "DaemonSet", "name": name, "uid": uid}
-            pod["metadata"] |= {"ownerReferences": [reference | {"controller": True}]}
-            pod["metadata"]["labels"]["set"] = name
-        cluster.create(pod)
-        if node:
-            set_ready(cluster, name, True, namespace)
-
-    return add
+def node(cluster):
+    status = {"conditions": [{"type": "Ready", "status": "True"}]}
+    cluster.create({"kind": "Node", "metadata": {"name": NODE}, "status": status})
 
 
-def set_ready(cluster, name, ready, namespace=None):
+def add_pod(cluster, name, role, namespace=None, finalizers=(OURS,), **spec):
+    """Have a DaemonSet of that name make a Pod on the node, and return it, ready."""
+    marks = {"set": name, labels.MODULE_NAME: "gpu", **({labels.ROLE: role} if role else {})}
+    spec = {"nodeName": NODE, "tolerations": [{"operator": "Exists"}], **spec}
+    owner = foreign_daemon_set(name, marks, **spec)
+    owner["metadata"]["namespace"] = namespace
+    owner["spec"]["template"]["metadata"]["finalizers"] = list(finalizers)
+    cluster.create(owner)
+    (pod,) = eventually(lambda: cluster.list("Pod", namespace, f"set={name}"))
+    set_ready(cluster, pod, True)
+    return pod
+
+
+def where(pod):
+    return {"name": pod["metadata"]["name"], "namespace": pod["metadata"].get("namespace")}
+
+
+def set_ready(cluster, pod, ready):
     status = {"conditions": [{"type": "Ready", "status": str(ready)}]}
-    cluster.patch("Pod", name, {"status": status}, namespace, status=True)
+    cluster.patch("Pod", changes={"status": status}, status=True, **where(pod))
 
 
-def release(cluster, name):
-    """Delete a Pod, and wait until the operator has let go of it."""
-    cluster.delete("Pod", name)
+def release(cluster, pod):
+    """Delete a Pod, wait until the operator has let go of it, and return what is left."""
 
-    def released():
-        pod = cluster.get("Pod", name)
-        return not pod or OURS not in pod["metadata"].get("finalizers", ())
+    def finalizers():
+        return (cluster.get("Pod", **where(pod)) or {"metadata": {}})["metadata"].get("finalizers")
 
-    eventually(released)
+    cluster.delete("Pod", **where(pod))
+    eventually(lambda: OURS not in (finalizers() or ()))
+    return cluster.get("Pod", **where(pod))
 
 
 def test_a_node_is_labelled_while_a_ready_pod_of_that_module_namespace_and_role_is_there(
-    cluster, add_pod
+    cluster, node
 ):
     elsewhere = cluster.add_namespace()
     dra, device_plugin = (labels.plugin_ready(*cluster.key(), r) for r in ("dra", "device-plugin"))
@@ -67,42 +65,42 @@ def test_a_node_is_labelled_while_a_ready_pod_of_that_module_namespace_and_role_
         assert labelled() == {dra, device_plugin, namesake}
         return True
 
-    add_pod("loader", "module-loader")
-    add_pod("ownerless", None, owned=False, finalizers=())
-    add_pod("first", "dra")
+    add_pod(cluster, "loader", "module-loader")
+    ownerless = build.pod("ownerless", nodeName=NODE)
+    ownerless["metadata"]["labels"] = {labels.MODULE_NAME: "gpu"}
+    set_ready(cluster, cluster.create(ownerless), True)
+    first = add_pod(cluster, "first", "dra")
     eventually(labelled)
     assert our_labels(cluster, NODE) == {dra: ""}
-    set_ready(cluster, "first", False)
+    set_ready(cluster, first, False)
     eventually(lambda: not labelled())
 
-    set_ready(cluster, "first", True)
-    add_pod("second", "dra")
-    add_pod("roleless", None)
-    add_pod("namesake", "dra", namespace=elsewhere)
+    set_ready(cluster, first, True)
+    second = add_pod(cluster, "second", "dra")
+    roleless = add_pod(cluster, "roleless", None)
+    add_pod(cluster, "namesake", "dra", elsewhere)
     eventually(has_all)
     cluster.label(NODE, {dra: None, labels.plugin_ready(elsewhere, "none", "dra"): ""})
     eventually(has_all)
 
-    release(cluster, "first")
+    release(cluster, first)
     assert labelled() == {dra, device_plugin, namesake}
-    release(cluster, "second")
+    release(cluster, second)
     assert labelled() == {device_plugin, namesake}
-    release(cluster, "roleless")
+    release(cluster, roleless)
     assert labelled() == {namesake}
 
 
-def test_the_finalizer_alone_is_released_also_without_a_node(cluster, add_pod):
-    add_pod("shared", "dra", finalizers=["example.com/theirs", OURS])
-    add_pod("unscheduled", "dra", node="")
-    add_pod("stranded", "device-plugin")
+def test_the_finalizer_alone_is_released_also_without_a_node(cluster, node):
+    shared = add_pod(cluster, "shared", "dra", finalizers=["example.com/theirs", OURS])
+    unscheduled = add_pod(cluster, "unscheduled", "dra", nodeName="", schedulerName="nobody")
+    stranded = add_pod(cluster, "stranded", "device-plugin")
 
-    release(cluster, "shared")
-    assert cluster.get("Pod", "shared")["metadata"]["finalizers"] == ["example.com/theirs"]
-    release(cluster, "unscheduled")
-    assert cluster.get("Pod", "unscheduled") is None
+    assert release(cluster, shared)["metadata"]["finalizers"] == ["example.com/theirs"]
+    assert release(cluster, unscheduled) is None
     cluster.delete("Node", NODE)
-    release(cluster, "stranded")
-    eventually(lambda: cluster.get("Pod", "stranded") is None)
+    release(cluster, stranded)
+    eventually(lambda: cluster.get("Pod", **where(stranded)) is None)
 
 
 def test_a_namespace_cannot_be_deleted_while_it_holds_a_module(cluster):

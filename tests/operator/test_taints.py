@@ -2,6 +2,7 @@
 
 from kmm import labels
 from kmm.api.core import NODES
+from kmm.sandbox.nodes.objects import PODS
 from tests.harness import build
 from tests.harness.waiting import eventually
 from tests.operator.support import (
@@ -52,10 +53,14 @@ def test_a_node_is_eligible_only_if_every_taint_that_counts_is_tolerated(cluster
     partly = tainted(("a", "NoSchedule"), ("c", "NoSchedule"))
     partly.wait_for_taints()
     tolerations = [toleration("a"), toleration("b")]
-    cluster.create(
-        build.module(moduleLoader=build.loader(), dra=build.dra(), tolerations=tolerations)
-    )
-    wait_counts(cluster, "dra", 1, 1, 1)
+    spec = {"moduleLoader": build.loader(), "dra": build.dra(), "tolerations": tolerations}
+    with watching(cluster, PODS) as changes:
+        cluster.create(build.module(**spec))
+        wait_counts(cluster, "dra", 1, 1, 1)
+    made = [new for old, new in changes if not old]
+    assert {pod.action or pod.role for pod in made} >= {"Load", "dra"}
+    for pod in made:
+        assert {each.key for each in pod.spec.tolerations} >= {"a", "b", labels.UPGRADING_TAINT}
     wait_counts(cluster, "moduleLoader", 1, 1, 1)
     wait_for(cluster, "Ready", "Tainted", partly, "c:NoSchedule")
     assert (steps(tolerated), steps(partly)) == (["load", "plugin-start"], [])

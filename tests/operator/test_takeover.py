@@ -137,3 +137,12 @@ def test_a_driver_without_a_loader_is_kept_for_its_holder_if_deleted_in_between(
     cluster.delete("Pod", "holder")
     wait_deleted(cluster)
     assert steps(node) == ["holder-stop", "unprepare", "plugin-stop"]
+
+
+def test_of_two_daemon_sets_that_it_made_for_one_version_one_stays(cluster):
+    original = Predecessor(cluster, "gpu", "dra").daemon_set
+    kept = ("generateName", "labels", "ownerReferences")
+    twin = cluster.create(original | {"metadata": {k: original["metadata"][k] for k in kept}})
+    cluster.manager.start()
+    cluster.wait_ready()
+    assert uids(cluster.list("DaemonSet")) in (uids([original]), uids([twin]))
