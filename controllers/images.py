@@ -102,9 +102,9 @@ class ImageReconciler:
         states = {state.image: state for state in mic.status.images_states}
         if spec.image_rebuild_trigger_generation != mic.status.image_rebuild_trigger_generation:
             states = {name: ImageState(name, unsigned=s.unsigned) for name, s in states.items()}
-        steps = []
+        steps, for_preflight = [], mic.metadata.key != module
         for name, image in image_configs.by_name(spec).items():
-            order = Order(module, selector, spec, image, self._settings)
+            order = Order(module, selector, spec, image, self._settings, for_preflight)
             state = states.get(name, ImageState(name))
             making = bool(order.stages) and not images.is_settled(image, state)
             inputs = reader.read(order) if making else Inputs()

@@ -12,7 +12,7 @@ from kmm.api.images import ImageSpec, MicSpec
 from kmm.api.loader import TLS, Build, Sign
 from kmm.api.module import Module
 from kmm.rules import image_configs, names, taints
-from kmm.rules.images import Stage, stages
+from kmm.rules.images import UNSIGNED, Stage, stages
 from kmm.rules.kernels import variables
 
 RESOURCE_TYPES: dict[Stage, str] = {"build": "BuildImage", "sign": "SignImage"}
@@ -31,6 +31,7 @@ class Order:
     config: MicSpec
     image: ImageSpec
     settings: Settings
+    for_preflight: bool = False
 
     @property
     def stages(self) -> tuple[Stage, ...]:
@@ -42,7 +43,7 @@ class Order:
         if self.image.sign and not self.image.build:
             return self.image.sign.unsigned_image
         repository, tag = _split(self.image.image)
-        return f"{repository}:{tag[:100]}-unsigned-{names.digest(self.module, tag)}"
+        return f"{repository}:{tag[:100]}{UNSIGNED}{names.digest(self.module, tag)}"
 
     def pod(self, stage: Stage) -> Json:
         if stage == "build" and self.image.build:
@@ -113,12 +114,19 @@ def _pod(order: Order, stage: Stage, container: Json, selector: dict[str, str]) 
     }
 
 
+def _pull_policy(order: Order) -> str:
+    if order.config.image_pull_policy == "Never":
+        return "Never"
+    # One node's copy says nothing of what the others can get. But where nothing hangs on the
+    # answer, an image that was put on the nodes by hand should leave no failing Pod.
+    return "Always" if order.stages or order.for_preflight else "IfNotPresent"
+
+
 def _pull_pod(order: Order) -> Json:
     container = {
         "name": "puller",
         "image": order.image.image,
-        # One node's copy says nothing of what the other nodes can get.
-        "imagePullPolicy": "Never" if order.config.image_pull_policy == "Never" else "Always",
+        "imagePullPolicy": _pull_policy(order),
         "command": ["/bin/sh", "-c", "exit 0"],
         "resources": {"requests": {"cpu": "10m", "memory": "32Mi"}, "limits": {"memory": "128Mi"}},
     }

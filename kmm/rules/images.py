@@ -24,6 +24,8 @@ LAST_RETRY_SECONDS = 600
 SCHEDULING_SECONDS = 60
 MAX_LOG = 1500
 IN_THE_MAKING = ("NeedsBuilding", "NeedsSigning")
+UNSIGNED = "-unsigned-"
+"""In the tag of a build that is still to be signed."""
 _TERMINAL_CODES = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -211,15 +213,17 @@ def _make(facts: Facts, state: ImageState, under_way: tuple[Stage, ...]) -> Plan
     run = facts.runs[stage]
     if run.succeeded:
         if state.status != "NeedsSigning":
-            state = replace(state, message="", retries=0)
+            # The retries stay: a signing that keeps losing its build must not repeat it in haste.
+            state = replace(state, message="")
         return _start(facts, state, "sign", keep=under_way)
     state = replace(state, status=_needs(stage))
     failure = run.failure(facts.now)
     if not failure:
         return Plan(state, keep=under_way)
     state = replace(state, message=facts.lacking or f"the {stage} Pod failed: {failure}")
-    # What was built may be what the signing cannot find.
-    lost = run.pod.finished and says_absent(failure)
+    # What the signing cannot find may be what was built, or only the signer's image.
+    misses = filter(says_absent, failure.splitlines())
+    lost = run.pod.finished and any(UNSIGNED in line for line in misses)
     plan = _retry(facts, state, stage, keep=done)
     return Plan(plan.state) if lost and stage not in plan.keep else plan
 

@@ -8,7 +8,13 @@ from kmm.api.core import Pod
 
 # The words of containerd, CRI-O, Docker and kaniko. A refusal is never taken for absence, though
 # some registries refuse for a repository that they lack: a build might replace a good image.
-_ABSENT = re.compile(r": not found\b|(manifest|name)[ _]unknown|manifest for \S+ not found", re.I)
+_ABSENT = re.compile(
+    r": not found\b|(manifest|name)[ _]unknown|manifest for \S+ not found"
+    r"|(artifact|repository) \S+ not found"  # Harbor
+    r"|tag \S+ was deleted or has expired",  # Quay
+    re.I,
+)
+_MIRRORS = re.compile(r"\(Mirrors also failed: \[.*?\]\): ", re.S)
 _OTHER_PLATFORM = "no match for platform"
 _BACKING_OFF = re.compile(r'^Back-off pulling image "[^"]*"(: ErrImagePull: )?')
 _PULL_FAILED = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "RegistryUnavailable")
@@ -30,7 +36,9 @@ class Pull(NamedTuple):
 
 
 def says_absent(message: str) -> bool:
-    return bool(_ABSENT.search(message)) and _OTHER_PLATFORM not in message
+    """CRI-O quotes its mirrors too, but only the registry's own answer counts."""
+    answer = _MIRRORS.sub("", message)
+    return bool(_ABSENT.search(answer)) and _OTHER_PLATFORM not in answer
 
 
 def first_pull(pod: Pod) -> Pull:

@@ -64,6 +64,14 @@ DONE = run("Succeeded")
         ("reading manifest v1 in quay.example.com/a/b: manifest unknown", Outcome.ABSENT),
         ("name unknown: repository name not known to registry", Outcome.ABSENT),
         (f"Error response from daemon: manifest for {IMAGE} not found", Outcome.ABSENT),
+        ("reading manifest v1 in h/a/b: unknown: artifact a/b:v1 not found", Outcome.ABSENT),
+        ("reading manifest v1 in h/a/b: unknown: repository a/b not found", Outcome.ABSENT),
+        ("unknown: Tag v1 was deleted or has expired. To pull, revive it", Outcome.ABSENT),
+        ("(Mirrors also failed: [m/a:1: i/o timeout]): r/a:1: manifest unknown", Outcome.ABSENT),
+        (
+            "(Mirrors also failed: [m/a:1: EOF]\n[n/a:1: manifest unknown]): r/a:1: i/o timeout",
+            Outcome.UNANSWERED,
+        ),
         ("no match for platform in manifest: not found", Outcome.UNANSWERED),
         ("dial tcp: lookup registry.example.com: no such host", Outcome.UNANSWERED),
         ("unexpected status from HEAD request: 401 Unauthorized", Outcome.UNANSWERED),
@@ -98,9 +106,23 @@ def test_a_failure_waits_longer_each_time(retries, seconds):
     assert (due.keep, due.state.retries) == ((), retries + 1)
 
 
-def test_a_failed_signing_repeats_the_build_only_if_that_is_lost():
-    assert plan({"build": DONE, "sign": failed(age=99)}).keep == ("build",)
-    assert plan({"build": DONE, "sign": failed("MANIFEST_UNKNOWN", age=99)}).keep == ()
+@pytest.mark.parametrize(
+    ("error", "keep"),
+    [
+        ("boom", ("build",)),
+        ("GET https://r/v2/signer/manifests/1: MANIFEST_UNKNOWN", ("build",)),
+        ("sign.sh: 4: realpath: not found", ("build",)),
+        ("GET https://r/v2/gpu/manifests/1-unsigned-0a: MANIFEST_UNKNOWN", ()),
+    ],
+)
+def test_a_failed_signing_repeats_the_build_only_if_that_is_lost(error, keep):
+    log = f"Retrieving image manifest r/gpu:1-unsigned-0a\n{error}"
+    assert plan({"build": DONE, "sign": failed(log, age=99)}).keep == keep
+
+
+def test_a_build_that_is_repeated_for_its_signing_keeps_the_back_off():
+    result = plan({"build": DONE}, {"status": "NeedsBuilding", "message": "lost", "retries": 3})
+    assert (result.start, result.state) == ("sign", ImageState(IMAGE, "NeedsSigning", retries=3))
 
 
 def test_two_modules_that_fail_at_one_image_do_not_reset_each_others_back_off():
@@ -150,6 +172,22 @@ def test_every_pod_carries_the_modules_tolerations_and_pull_secret():
     assert builder["nodeSelector"] == {"big": "yes"}
     for pod in (builder, signer):
         assert "/kaniko/.docker" in [m["mountPath"] for m in pod["containers"][0]["volumeMounts"]]
+
+
+@pytest.mark.parametrize(
+    ("how", "for_preflight", "policy"),
+    [
+        pytest.param({}, False, "IfNotPresent", id="a node's copy will do for a prebuilt image"),
+        pytest.param({}, True, "Always", id="but not for a preflight"),
+        pytest.param({"build": BUILD}, False, "Always", id="nor for a build"),
+        pytest.param({"build": BUILD, "imagePullPolicy": "Never"}, True, "Never", id="no registry"),
+    ],
+)
+def test_a_look_asks_the_registry_where_something_hangs_on_it(how, for_preflight, policy):
+    typed, image = resolved(**how)
+    config = image_configs.config(typed.spec, [image])
+    order = Order(typed.metadata.key, {}, config, image, SETTINGS, for_preflight)
+    assert order.pod("pull")["spec"]["containers"][0]["imagePullPolicy"] == policy
 
 
 def test_the_builders_command_line():
