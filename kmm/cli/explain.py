@@ -121,13 +121,14 @@ def _driver(intent: Intent, view: View, verdict: Verdict) -> Iterator[Step]:
         yield Step("Rollout", "wait", f"{how}, for {current.config.container_image}")
     for image in verdict.images:
         state = next((each for each in intent.images if each.image == image.image), None)
-        if state and state.message:
+        # A node tries a prebuilt image, whatever the look for it has found.
+        if not (image.build or image.sign) or (state and state.status == "Exists"):
+            yield Step("Image", "ok", f"the node is to have {image.image}")
+        elif state and state.message:
             yield Step("Image", "fail", f"{image.image}: {state.message}")
-        elif (image.build or image.sign) and not (state and state.status == "Exists"):
+        else:
             presence = (state and state.status) or "is being looked for"
             yield Step("Image", "wait", f"{image.image} {presence}")
-        else:
-            yield Step("Image", "ok", f"the node is to have {image.image}")
 
 
 def _kernel_module(intent: Intent, view: View, verdict: Verdict) -> Iterator[Step]:

@@ -137,3 +137,14 @@ def test_unhealthy_devices_are_counted_once_and_a_tenant_sees_its_own(cluster, a
     answer = admin("explain", "gpu", node.name)
     assert f"held by {name}/one, {name}/two" in answer.stdout
     assert answer.stderr.startswith("Warning: you may not read")
+
+
+def test_a_failed_look_for_a_prebuilt_image_is_no_obstacle(cluster, admin):
+    node = cluster.add_node()
+    cluster.create(build.module(moduleLoader=build.loader()))
+    cluster.wait_ready()
+    eventually(lambda: cluster.get("mic", "gpu"))
+    cluster.manager.stop()
+    state = {"image": build.IMAGE, "message": "could not ask the registry: i/o timeout"}
+    cluster.patch("mic", "gpu", {"status": {"imagesStates": [state]}}, status=True)
+    assert {step["result"] for step in admin.json("explain", "gpu", node.name)["steps"]} == {"ok"}
