@@ -57,13 +57,6 @@ def problems(module: Module) -> list[str]:
     return oversize or [problem for rule in RULES for problem in rule.problems(module)]
 
 
-def update_problems(old: Module, new: Module) -> list[str]:
-    """Return what is wrong with replacing one Module by the other, beyond `problems(new)`."""
-    both_load = old.spec.module_loader and new.spec.module_loader
-    toggled = bool(old.spec.version) != bool(new.spec.version)
-    return [VERSION_TOGGLED] if both_load and toggled else []
-
-
 def _set(field: str, of: str = "self") -> str:
     """CEL for a string or a list that is present and not empty."""
     return f"{of}.?{field.replace('.', '.?')}.optMap(it, size(it) > 0).orValue(false)"

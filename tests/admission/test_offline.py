@@ -10,8 +10,8 @@ import pytest
 from kmm.api.module import MODULES
 from kmm.cli.manifests import read
 from kmm.rules.templates import expand
-from kmm.rules.validation import TEMPLATE, problems, update_problems
-from tests.admission.cases import C, container, mapping, refused, valid
+from kmm.rules.validation import TEMPLATE, problems
+from tests.admission.cases import C, mapping, refused, valid
 from tests.harness.build import module
 
 
@@ -49,20 +49,6 @@ def test_every_problem_is_reported_at_once():
 def test_a_stored_module_that_does_not_decode_names_its_field():
     (problem,) = problems(decoded(module(tolerations=[{"key": 1}])))
     assert problem.startswith("spec.tolerations[0].key: Expected `str`")
-
-
-@pytest.mark.parametrize(
-    ("old", "new", "allowed"),
-    [
-        pytest.param(container(version="1"), container(version="2"), True, id="changing it"),
-        pytest.param(container(), container(version="1"), False, id="setting it"),
-        pytest.param(container(version="1"), container(version=""), False, id="clearing it"),
-        pytest.param(module(), container(version="1"), True, id="adding a loader with one"),
-        pytest.param(container(version="1"), module(), True, id="removing the loader"),
-    ],
-)
-def test_a_loader_keeps_or_lacks_its_version_for_good(old, new, allowed):
-    assert (not update_problems(decoded(old), decoded(new))) == allowed
 
 
 def test_a_template_is_accepted_exactly_when_it_always_expands():
