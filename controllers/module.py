@@ -23,7 +23,7 @@ from kmm.api.revision import REVISIONS
 from kmm.rules import pods
 from kmm.rules.conditions import Finding, conditions
 from kmm.rules.intent import Intent
-from kmm.rules.names import ROLES
+from kmm.rules.names import MAX_LABEL, ROLES
 from kmm.rules.verdict import some
 
 
@@ -68,6 +68,7 @@ class ModuleReconciler:
         add_finalizer(self._client, MODULES, module, labels.MODULE_FINALIZER)
         stored = self._cluster.revisions_of[intent.key]
         if intent.snapshot:
+            metrics.start_at_zero(intent.key)
             revisions.record(self._client, module, intent.snapshot, stored)
         if len(stored) > revisions.HISTORY and not intent.frozen:
             with self._survey.tally(intent) as tally:
@@ -92,6 +93,8 @@ class ModuleReconciler:
 
     def _leftovers(self, key: Key) -> list[str]:
         """Ask the server, since a cache may not have heard yet of what we made."""
+        if len(labels.module_in_use(*key).partition("/")[2]) > MAX_LABEL:
+            return []  # Too long a name for a label: nothing was ever made for it.
         client, named = self._client, f"{labels.MODULE_NAME}={key.name}"
         sets = client.list(DAEMON_SETS, key.namespace, labels=named)
         ours = (s for s in sets if made_for_its_module(s.metadata) and pods.role_of(s.metadata))

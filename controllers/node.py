@@ -79,7 +79,8 @@ class NodeReconciler:
             if not self._survey.report(site, key, verdict if involved else None, None):
                 del verdicts[key]
                 waits.append(0)
-            elif verdict.state is not before:
+            # With no report before, the manager has restarted and the news is old.
+            elif before not in (verdict.state, State.NOT_SELECTED, State.WRITE_FAILED):
                 announce_failure(self._events, site, key, verdict)
 
         wrote, errors = self._write(site, verdicts, waits)

@@ -66,6 +66,8 @@ class Reflector(Generic[T]):
         self._version = ""
         self._listed_as = ""
         """The API version of the last list; empty when a list is due."""
+        for cause in ("closed", "expired", "error"):
+            RESTARTS.labels(self._resource.kind, cause)
 
     def run(self) -> None:
         backoff = Backoff()

@@ -26,6 +26,14 @@ WORKER_SECONDS = Histogram(
 WORKER_FAILURES = Counter("kmm_worker_failures", "Workers that began to fail", [*_MODULE, "action"])
 
 
+def start_at_zero(module: Key) -> None:
+    """Prometheus sees no increase in a series that is born at 1."""
+    for action in get_args(Action):
+        WORKER_FAILURES.labels(*module, action)
+        if action != "Pull":
+            WORKER_SECONDS.labels(*module, action)
+
+
 def forget(module: Key) -> None:
     for action in get_args(Action):
         WORKER_SECONDS.remove(*module, action)

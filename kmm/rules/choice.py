@@ -40,8 +40,11 @@ def choose(intent: Intent, view: View, loaded: Entry | None) -> Choice:
         if asked != version:
             now = f"is {asked}, not" if asked else "is not set to"
             waiting = (State.WAITING_FOR_VERSION_LABEL, f"the label {label} {now} {version}")
-            if asked and had and not kept:
-                return Choice(None, (unmapped[0], f"{unmapped[1]} in version {had.version}"))
+            cleared = view.node.metadata.labels.get(labels.version_worker_pod(*intent.key))
+            own = had.version if had else asked if cleared == asked else None
+            kept = kept or intent.of_version(own or "", kernel)
+            if asked and own and not kept:
+                return Choice(None, (unmapped[0], f"{unmapped[1]} in version {own}"))
             return Choice(kept if asked else None, waiting)
     if current is None:
         # Losing its mapping is no reason to take a working driver away.

@@ -155,14 +155,14 @@ class Intent:
         if had.config.kernel_version == kernel:
             entry = replace(had, boot_id="", last_transition_time="")
             return entry if self.frozen else self.with_policy(entry)
+        return self.revision(had.revision, kernel) or self.of_version(had.version, kernel)
+
+    def of_version(self, version: str, kernel: str) -> Entry | None:
+        """Return the newest revision of a version that has an image for the kernel."""
         namesakes = (
-            s for s in self.snapshots if had.version and s.container.version == had.version
+            each for each in self.snapshots if version and each.container.version == version
         )
-        candidates = (
-            self.revision(had.revision, kernel),
-            *(self._entry(s, kernel) for s in namesakes),
-        )
-        return next(filter(None, candidates), None)
+        return next(filter(None, (self._entry(each, kernel) for each in namesakes)), None)
 
     def with_policy(self, entry: Entry) -> Entry:
         """Bring up to date what an entry takes from the Module, whichever driver it names."""

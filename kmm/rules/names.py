@@ -12,6 +12,7 @@ from kmm import labels
 
 ROLES: tuple[labels.Role, ...] = get_args(labels.Role)
 MAX_NAME = 253
+MAX_LABEL = 63
 
 LabelKind = Literal["ready", "version-ready", "target", "plugin-ready", "cleared", "requested"]
 

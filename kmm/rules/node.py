@@ -80,7 +80,9 @@ class _Decision:
             verdict.turn = "skipped"
         elif state is State.WAITING_FOR_TURN and loaded:
             verdict.turn = "pending"
-        needed = (intent.image_of(each) for each in (wanted, self.choice.upcoming) if each)
+        # The unloader runs the loaded image, which the node may have pruned.
+        entries = (wanted, self.choice.upcoming, loaded)
+        needed = (intent.image_of(each) for each in entries if each)
         verdict.images = tuple(filter(None, needed))
 
     def _weigh_change(self) -> None:

@@ -67,7 +67,13 @@ def label_changes(
     if held:
         gates = {dra_target: ""}
 
-    gates[labels.version_worker_pod(*key)] = (wanted and wanted.version) or None
+    worker_label = labels.version_worker_pod(*key)
+    # It outlasts a boot into a kernel with no mapping, so that the node keeps its version.
+    still_asked = intent.spec.version and have.get(worker_label) == have.get(
+        labels.version_module(*key)
+    )
+    if wanted or not (verdict.selected and still_asked):
+        gates[worker_label] = (wanted and wanted.version) or None
     if intent.module and intent.strategy != "Manual" and not intent.frozen:
         # Without it, going back to Manual would unload every node.
         runs = loaded if loaded and not intent.gone else wanted

@@ -145,7 +145,7 @@ class Steps:
         if image is None or not (image.build or image.sign):
             return None
         state = next((each for each in self.intent.images if each.image == image.image), None)
-        if state and state.status == "Exists":
+        if state and state.status == "Exists" and not state.unsigned:
             return None
         if state and state.message:
             return State.IMAGE_FAILED, f"{image.image}: {state.message}"

@@ -96,6 +96,8 @@ def test_metrics_count_modules_nodes_and_workers_and_go_with_their_module(cluste
 
     eventually(as_expected)
     idle = {f"kmm_{kind}_num" for kind in ("in_cluster_build", "in_cluster_sign", "preflight")}
+    idle |= {"kmm_worker_failures_total", "kmm_worker_duration_seconds_count"}
+    idle |= {"informer_watch_restarts_total"}
     assert idle <= {sample.name for sample in samples(cluster) if sample.value == 0}
     assert label_values().isdisjoint(node.name for node in nodes)
 

@@ -102,3 +102,23 @@ def test_a_worker_whose_deletion_was_cut_short_is_deleted_again():
     marked = Meta(deletion_timestamp="now", deletion_grace_period_seconds=0)
     worker = Worker(Pod(marked, status=exited(0)), "Load", loaded(intent()))
     assert actions(decide(intent(), View(node(), workers=(worker,)))) == ["drop"]
+
+
+def test_a_node_keeps_its_earlier_version_through_a_boot_into_an_unmapped_kernel():
+    old, new = intent(version="1", kernelMappings=[{"literal": KERNEL}]), intent(version="2")
+    asked = Intent(KEY, new.module, new.snapshots + old.snapshots)
+    home = node()
+    home.metadata.labels.update({labels.version_module(*KEY): "1"})
+    assert decide(asked, View(home)).wanted is None
+
+    home.metadata.labels.update({labels.version_worker_pod(*KEY): "1"})
+    away = decide(asked, View(replace(home, status=NodeStatus(NodeInfo("7.0", "next")))))
+    assert (away.state, away.labels) == (State.NO_KERNEL_MAPPING, {})
+    assert decide(asked, View(home)).wanted == old.current(KERNEL)
+
+
+def test_the_image_that_an_unloader_will_need_is_still_needed():
+    old, new = intent(image="old:1"), intent(image="new:1")
+    asked = Intent(KEY, new.module, new.snapshots + old.snapshots)
+    verdict = decide(asked, View(node(READY), recorded=loaded(old)))
+    assert [each.image for each in verdict.images] == ["new:1", "old:1"]
