@@ -8,6 +8,7 @@ from kmm import labels
 from kmm.api.core import Node, Taint
 from kmm.api.nmc import Entry
 from kmm.rules import kernel_state, pods, taints
+from kmm.rules.images import is_settled
 from kmm.rules.intent import Intent, loads_alike, same_driver
 from kmm.rules.pods import Action, Worker
 from kmm.rules.verdict import Reason, Start, State, Stop, Verdict, View, some
@@ -145,7 +146,7 @@ class Steps:
         if image is None or not (image.build or image.sign):
             return None
         state = next((each for each in self.intent.images if each.image == image.image), None)
-        if state and state.status == "Exists" and not state.unsigned:
+        if state and is_settled(image, state):
             return None
         if state and state.message:
             return State.IMAGE_FAILED, f"{image.image}: {state.message}"
