@@ -70,7 +70,9 @@ def _rolling(
 
     # A node with no working driver has nothing to lose by taking the best there is.
     failing = any(each.action == "Load" and pods.trouble(each.pod) for each in view.workers)
-    if kept is None or (loaded is None and failing and upgrade is None):
+    opted_out = labels.skip_upgrade(*intent.key) in node.metadata.labels
+    pinned = upgrade or opted_out or intent.spec.upgrade_policy.paused
+    if kept is None or (loaded is None and failing and not pinned):
         failure = rollout.failure if rollout and abreast else None
         kept = (failure and intent.revision(failure.last_good_revision, node.kernel)) or current
     if same_driver(kept, current):

@@ -8,6 +8,7 @@ from informers.resource import Key, Meta
 from kmm import labels
 from kmm.api.core import Node, NodeInfo, NodeStatus, Pod, PodStatus, Readiness
 from kmm.api.module import Module, ModuleSpec
+from kmm.api.rollout import UpgradePolicy
 from kmm.rules.intent import Intent, snapshot_of
 from kmm.rules.node import decide
 from kmm.rules.pods import Worker
@@ -122,3 +123,17 @@ def test_the_image_that_an_unloader_will_need_is_still_needed():
     asked = Intent(KEY, new.module, new.snapshots + old.snapshots)
     verdict = decide(asked, View(node(READY), recorded=loaded(old)))
     assert [each.image for each in verdict.images] == ["new:1", "old:1"]
+
+
+@pytest.mark.parametrize(
+    ("paused", "marks", "image"),
+    [(False, (), "new:1"), (True, (), "old:1"), (False, (labels.skip_upgrade(*KEY),), "old:1")],
+    ids=["rolling", "paused", "opted out"],
+)
+def test_a_node_whose_driver_fails_to_load_skips_the_queue_unless_pinned(paused, marks, image):
+    old, new = intent(image="old:1"), intent(image="new:1")
+    spec = replace(new.spec, upgrade_policy=UpgradePolicy("Rolling", paused=paused))
+    asked = Intent(KEY, replace(new.module, spec=spec), new.snapshots + old.snapshots)
+    failing = Worker(Pod(Meta(), status=exited(1)), "Load", loaded(old))
+    verdict = decide(asked, View(node(*marks), old.current(KERNEL), workers=(failing,)))
+    assert verdict.wanted.config.container_image == image
