@@ -15,7 +15,8 @@ OURS = labels.NODE_LABELER_FINALIZER
 @pytest.fixture
 def node(cluster):
     status = {"conditions": [{"type": "Ready", "status": "True"}]}
-    cluster.create({"kind": "Node", "metadata": {"name": NODE}, "status": status})
+    metadata = {"name": NODE, "labels": {"kubernetes.io/hostname": NODE}}
+    cluster.create({"kind": "Node", "metadata": metadata, "status": status})
 
 
 def add_pod(cluster, name, role, namespace=None, finalizers=(OURS,), **spec):
