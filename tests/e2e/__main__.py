@@ -40,7 +40,7 @@ def main():
         try:
             with timed("the control plane, the registry and the guest start"):
                 plane.start_controllers()
-                guest = vm.Guest(plane, images.serve(plane.workspace, built))
+                guest = vm.Guest(plane, images.serve(plane.workspace, built), images.LARGE)
             try:
                 for step in Scenario(plane, guest).steps():
                     with timed(step.__name__):

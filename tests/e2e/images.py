@@ -11,6 +11,7 @@ PROJECT = HERE.parents[1]
 TUTORIAL = PROJECT / "examples/tutorial"
 PREFIX = "localhost/kmm-e2e-"
 BASE = f"{PREFIX}base"
+LARGE = [f"{PREFIX}manager:e2e", f"{PREFIX}worker:e2e", f"{PREFIX}driver"]
 
 
 def base():

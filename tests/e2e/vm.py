@@ -43,7 +43,7 @@ def guest_kernel():
     return modules.name
 
 
-def _disk():
+def _disk(seeds):
     """The guest's disk, made again when the kernel, the kubelet or a file in guest/ changes."""
     kubelet = program("kubelet")
     files = sorted(path for path in (HERE / "guest").rglob("*") if path.is_file())
@@ -56,15 +56,42 @@ def _disk():
         shutil.copytree(HERE / "guest", root, dirs_exist_ok=True)
         shutil.copy(kubelet, root / "usr/local/bin")
         run("chroot", root, "systemctl", "enable", "systemd-networkd")
+        _seed(root, seeds)
         run("mkfs.ext4", "-q", "-d", root, disk.with_suffix(".partial"), "8G")
         disk.with_suffix(".partial").rename(disk)
     return disk
 
 
+def _seed(root, images):
+    """Unpack these images at the host's speed, so that the guest's pulls skip their layers."""
+    shutil.rmtree(root / "var/lib/containerd", ignore_errors=True)
+    for number, image in enumerate(images):
+        run(
+            "buildah",
+            "push",
+            image,
+            f"oci-archive:{root}/seed-{number}.tar:localhost/seed:{number}",
+        )
+    script = """
+        mount -t proc proc /proc
+        mount -t tmpfs tmpfs /run
+        printf 'version = 2\\ndisabled_plugins = ["io.containerd.grpc.v1.cri"]' > /run/config
+        containerd --config /run/config &
+        until [ -S /run/containerd/containerd.sock ]; do sleep 1; done
+        for archive in /seed-*.tar; do
+            ctr --namespace k8s.io images import "$archive"
+            rm "$archive"
+        done
+        kill $!
+        wait
+    """
+    run("unshare", "--mount", "--net", "--pid", "--kill-child", "chroot", root, "sh", "-ec", script)
+
+
 class Guest:
     """Lives as long as the control plane's workspace, and reaches only it and the registry."""
 
-    def __init__(self, plane, registry_port):
+    def __init__(self, plane, registry_port, seeds):
         self._socket = plane.workspace.path / "agent.sock"
         kernel, boot = guest_kernel(), CACHE / "guest/boot"
         forwards = ",".join(
@@ -82,7 +109,7 @@ class Guest:
             ("-kernel", boot / f"vmlinuz-{kernel}"),
             ("-initrd", boot / f"initrd.img-{kernel}"),
             ("-append", f"root=/dev/vda rw console=ttyS0 net.ifnames=0 quiet {FASTER}"),
-            ("-drive", f"file={_disk()},format=raw,if=virtio,snapshot=on"),
+            ("-drive", f"file={_disk(seeds)},format=raw,if=virtio,snapshot=on"),
             ("-netdev", f"user,id=net,restrict=on,ipv6=off,net=10.96.0.0/24,{forwards}"),
             ("-device", "virtio-net-pci,netdev=net,romfile="),
             ("-device", "virtio-rng-pci"),

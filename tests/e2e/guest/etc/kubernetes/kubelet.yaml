@@ -6,5 +6,6 @@ clusterDNS: [10.96.0.10]
 resolvConf: ""
 enableServer: false
 makeIPTablesUtilChains: false
-# Measuring disk use is slow under emulation.
+# Everything is slow under emulation, measuring disk use most of all.
 localStorageCapacityIsolation: false
+runtimeRequestTimeout: 10m
