@@ -90,7 +90,7 @@ class Client:
     def get(self, resource: Resource[T], key: Key) -> T | None:
         """Read from the server, not the cache."""
         try:
-            return resource.decode(self.transport.request("GET", self.path(resource, *key)).data)
+            return resource.decode(self._request("GET", resource, key))
         except ApiError as error:
             if error.code == 404:
                 return None
@@ -102,8 +102,8 @@ class Client:
         query = {"limit": PAGE, **query}
         while True:
             sent = {name: value for name, value in query.items() if value}
-            response = self.transport.request("GET", self.path(resource, namespace), query=sent)
-            page = msgspec.json.decode(response.data, type=Page)
+            data = self._request("GET", resource, Key(namespace, ""), query=sent)
+            page = msgspec.json.decode(data, type=Page)
             yield page
             if not page.metadata.token:
                 return
@@ -118,10 +118,8 @@ class Client:
             yield from filter(None, (decode_or_report(resource, raw) for raw in page.items or ()))
 
     def create(self, resource: Resource[T], body: Mapping[str, Any]) -> T:
-        path = self.path(resource, body["metadata"].get("namespace", ""))
-        header = {"apiVersion": resource.api_version(self.version(resource)), "kind": resource.kind}
-        response = self.transport.request("POST", path, body={**header, **body})
-        return self._absorb(resource, response.data)
+        collection = Key(body["metadata"].get("namespace", ""), "")
+        return self._absorb(resource, self._request("POST", resource, collection, body=body))
 
     def patch(
         self,
@@ -139,17 +137,17 @@ class Client:
         meta = obj.metadata
         guard = {"resourceVersion": meta.resource_version} if if_unchanged else {"uid": meta.uid}
         body = {**changes, "metadata": {**changes.get("metadata", {}), **guard}}
-        path = self.path(resource, *meta.key) + ("/status" if status else "")
-        response = self.transport.request("PATCH", path, body=body, content_type=MERGE_PATCH)
-        return self._absorb(resource, response.data)
+        part = "/status" if status else ""
+        data = self._request("PATCH", resource, meta.key, part, body=body, content_type=MERGE_PATCH)
+        return self._absorb(resource, data)
 
     def replace_fields(self, resource: Resource[T], obj: T, fields: Mapping[str, Any]) -> T:
         """Set each field, named by a JSON pointer, whole. Fails with 409 if obj has changed."""
         fields = {"/metadata/resourceVersion": obj.metadata.resource_version, **fields}
         body = [{"op": "add", "path": path, "value": value} for path, value in fields.items()]
-        path = self.path(resource, *obj.metadata.key)
-        response = self.transport.request("PATCH", path, body=body, content_type=JSON_PATCH)
-        return self._absorb(resource, response.data)
+        key = obj.metadata.key
+        data = self._request("PATCH", resource, key, body=body, content_type=JSON_PATCH)
+        return self._absorb(resource, data)
 
     def delete(
         self, resource: Resource[T], obj: T, *, if_unchanged: bool = False, force: bool = False
@@ -162,9 +160,9 @@ class Client:
         if force:
             options["gracePeriodSeconds"] = 0
         try:
-            data = self.transport.request(
-                "DELETE", self.path(resource, *meta.key), body=options
-            ).data
+            data = self._request("DELETE", resource, meta.key, body=options)
+        except NotServedError:
+            return  # It may live on unseen, so the store must still take it back later.
         except ApiError as error:
             if error.code != 404:
                 raise
@@ -175,6 +173,21 @@ class Client:
                 return
         for store in self.stores.get(resource.kind, ()):
             store.deleted_by_us(meta)
+
+    def _request(
+        self, method: str, resource: Resource[Any], key: Key, part: str = "", **options: Any
+    ) -> bytes:
+        """Send it at the served version, so that a 404 is about the object and not its path."""
+        version, sent = self.version(resource), options
+        if method == "POST":
+            header = {"apiVersion": resource.api_version(version), "kind": resource.kind}
+            sent = {"body": {**header, **options["body"]}}
+        try:
+            return self.transport.request(method, self.path(resource, *key) + part, **sent).data
+        except ApiError as error:
+            if error.code != 404 or self.version(resource, rediscover=True) == version:
+                raise
+        return self._request(method, resource, key, part, **options)
 
     def _absorb(self, resource: Resource[T], data: bytes) -> T:
         obj = resource.decode(data)

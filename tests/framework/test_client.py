@@ -6,7 +6,7 @@ import pytest
 from prometheus_client import REGISTRY
 
 from informers.client import Client
-from informers.resource import Key
+from informers.resource import Key, Partial, Resource
 from informers.throttle import Throttle
 from informers.transport import RETRIES, ApiError, Transport, credentials
 from kmm.sandbox.processes import wait_for
@@ -41,6 +41,27 @@ def test_what_is_gone_is_deleted_and_its_namesake_is_spared(admin, client, note)
     code_of(client.delete, NOTES, former)
     code_of(client.patch, NOTES, former, EDIT, if_unchanged=False)
     assert client.get(NOTES, namesake.metadata.key) == namesake
+
+
+def test_a_version_that_is_no_longer_served_does_not_pass_for_a_missing_object(
+    admin, client, proxy, namespace
+):
+    def after_an_upgrade(call, *arguments):
+        before = b'{"versions": [{"version": "v1beta1"}]}'
+        proxy.inject(lambda exchange: exchange.reply(200, {}, before), times=1)
+        assert client.version(leases, rediscover=True) == "v1beta1"
+        return call(leases, *arguments)
+
+    leases = Resource("coordination.k8s.io", ("v1", "v1beta1"), "Lease", "leases", Partial)
+    key = Key(namespace, "a")
+    lease = after_an_upgrade(client.create, {"metadata": key._asdict()})
+    lease = after_an_upgrade(client.patch, lease, {"metadata": {"labels": {"a": "b"}}})
+    lease = after_an_upgrade(client.replace_fields, lease, {"/metadata/labels": {"c": "d"}})
+    assert after_an_upgrade(client.get, key) == lease
+    assert list(after_an_upgrade(client.list, namespace)) == [lease]
+    after_an_upgrade(client.delete, lease)
+    assert admin.get(leases, key) is None
+    assert after_an_upgrade(client.get, key) is None
 
 
 def test_a_name_stays_one_step_of_the_path(client, note, namespace):
