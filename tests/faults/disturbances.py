@@ -117,12 +117,21 @@ def api_server_restart(life):
 
     def restart(exchange):
         faults.lose_reply(exchange)
+        # Like a load balancer: until the server is ready, it knows no roles and answers 403.
+        unready = life.proxy.inject(faults.drop)
         with life.server_is_up:
             life.cluster.plane.start_api_server()
+        unready.end()
         restarted.set()
 
-    with failing_writes(restart, every=5, times=1)(life):
-        yield
+    def is_due(request):
+        # An outage any earlier would use up the deadline before the bad driver has been tried.
+        tried = any(each.what == "load-failed" for each in life.cluster.fleet.history())
+        return is_change(request) and (tried or life.phase != "rollback") and next(number) == 5
+
+    number = itertools.count(1)
+    life.proxy.inject(restart, is_due)
+    yield
     assert restarted.is_set()
 
 
