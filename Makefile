@@ -8,7 +8,7 @@ demo: $(INSTALLED)
 	$(BIN)/kmm demo $(if $(MODULE),"$$MODULE")
 
 test: $(INSTALLED)
-	$(BIN)/pytest -n 3 --dist loadfile
+	$(BIN)/pytest -n 4 --dist loadfile
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

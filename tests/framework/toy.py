@@ -38,7 +38,8 @@ class Toy:
         note = self._notes.get(key)
         log.info("reconciling", text=note.data.get("text"))
         if key.name == "freeze":
-            os.kill(os.getpid(), signal.SIGSTOP)
+            # Aimed at this thread: sent to the process, it could land after the write has begun.
+            signal.raise_signal(signal.SIGSTOP)
             self._client.patch(NOTES, note, {"data": {"text": "written after waking"}})
         while key.name == "block" and not os.path.exists(note.data["text"]):
             time.sleep(0.05)
