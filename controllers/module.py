@@ -7,9 +7,9 @@ from typing import Any
 from controllers.helpers import metrics, revisions
 from controllers.helpers.cluster import Cluster, made_for_its_module
 from controllers.helpers.survey import Survey
-from controllers.helpers.wake import COALESCE_SECONDS, edited
+from controllers.helpers.wake import COALESCE_SECONDS, intent_watches
 from controllers.helpers.writes import Attempts, add_finalizer, remove_finalizers, set_status
-from controllers.runtime.controller import Watch, each, itself
+from controllers.runtime.controller import Watch, itself
 from controllers.runtime.events import Recorder
 from informers.client import Client, NotServedError
 from informers.resource import Key
@@ -37,10 +37,9 @@ class ModuleReconciler:
     def watches(self) -> Iterable[Watch[Any, Key]]:
         cluster = self._cluster
         return [
-            Watch(cluster.modules, edited),
+            *intent_watches(cluster),
             Watch(cluster.modules, itself, delay=COALESCE_SECONDS),
             Watch(cluster.mics, itself, delay=COALESCE_SECONDS),
-            Watch(cluster.revisions, each(lambda revision: [pods.module_of(revision.metadata)])),
         ]
 
     def reconcile(self, key: Key) -> float | None:

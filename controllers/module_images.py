@@ -5,15 +5,15 @@ from typing import Any
 
 from controllers.helpers.cluster import Cluster
 from controllers.helpers.survey import Survey
-from controllers.helpers.wake import edited
+from controllers.helpers.wake import intent_watches
 from controllers.helpers.writes import Attempts
-from controllers.runtime.controller import Watch, each, itself
+from controllers.runtime.controller import Watch, itself
 from informers.client import Client
 from informers.resource import Key
 from kmm import labels
 from kmm.api.images import MICS, MicSpec, ModuleImagesConfig
 from kmm.api.module import MODULES, Module
-from kmm.rules import image_configs, pods
+from kmm.rules import image_configs
 from kmm.rules.conditions import Finding
 
 
@@ -26,9 +26,8 @@ class ModuleImagesReconciler:
     def watches(self) -> Iterable[Watch[Any, Key]]:
         cluster = self._cluster
         return [
-            Watch(cluster.modules, edited),
+            *intent_watches(cluster),
             Watch(cluster.mics, itself),
-            Watch(cluster.revisions, each(lambda revision: [pods.module_of(revision.metadata)])),
         ]
 
     def reconcile(self, key: Key) -> None:

@@ -15,16 +15,16 @@ from msgspec.structs import replace
 from controllers.helpers import devices
 from controllers.helpers.cluster import Cluster
 from controllers.helpers.survey import Survey
-from controllers.helpers.wake import edited
+from controllers.helpers.wake import edited, intent_watches
 from controllers.helpers.writes import unless_gone
-from controllers.runtime.controller import Watch, each
+from controllers.runtime.controller import Watch
 from controllers.runtime.events import Recorder
 from informers.client import Client
 from informers.resource import Key
 from kmm.api.core import NODES, PODS, Node, Pod
 from kmm.api.module import MODULES, Module
 from kmm.api.rollout import Rollout, Upgrade
-from kmm.rules import pods, rollout, taints
+from kmm.rules import rollout, taints
 from kmm.rules.intent import Intent
 from kmm.rules.rollout import Observation
 from kmm.rules.site import Site
@@ -46,10 +46,7 @@ class RolloutReconciler:
         self._leading_since: datetime | None = None
 
     def watches(self) -> Iterable[Watch[Any, Key]]:
-        return [
-            Watch(self._cluster.modules, edited),
-            Watch(self._cluster.revisions, each(lambda r: [pods.module_of(r.metadata)])),
-        ]
+        return intent_watches(self._cluster)
 
     def reconcile(self, key: Key) -> float | None:
         intent = self._cluster.intent(key)

@@ -7,9 +7,9 @@ from controllers.helpers import daemonset_writes
 from controllers.helpers.cluster import Cluster
 from controllers.helpers.daemonset import daemon_set
 from controllers.helpers.survey import Survey
-from controllers.helpers.wake import COALESCE_SECONDS, edited
+from controllers.helpers.wake import COALESCE_SECONDS, intent_watches
 from controllers.helpers.writes import Attempts, set_status
-from controllers.runtime.controller import Watch, each
+from controllers.runtime.controller import Watch
 from informers.client import Client
 from informers.resource import Key
 from kmm import labels
@@ -35,10 +35,8 @@ class PluginReconciler:
         self._client = client
 
     def watches(self) -> Iterable[Watch[Any, Key]]:
-        module_of = each(lambda obj: [pods.module_of(obj.metadata)])
         return [
-            Watch(self._cluster.modules, edited),
-            Watch(self._cluster.revisions, module_of),
+            *intent_watches(self._cluster),
             Watch(self._cluster.daemon_sets, self._of_role, delay=COALESCE_SECONDS),
         ]
 

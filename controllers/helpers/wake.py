@@ -1,11 +1,23 @@
 """When a Module's own reconcilers run."""
 
-from controllers.runtime.controller import itself
+from typing import Any
+
+from controllers.helpers.cluster import Cluster
+from controllers.runtime.controller import Watch, each, itself
 from informers.resource import Key
 from kmm.api.module import Module
+from kmm.rules import pods
 
 COALESCE_SECONDS = 1.0
 """Changes on a Module's nodes within this time share one write of its status."""
+
+
+def intent_watches(cluster: Cluster) -> list[Watch[Any, Key]]:
+    """Wake a Module when it is edited, and again once the edit is stored as a revision."""
+    return [
+        Watch(cluster.modules, edited),
+        Watch(cluster.revisions, each(lambda revision: [pods.module_of(revision.metadata)])),
+    ]
 
 
 def edited(old: Module | None, new: Module | None) -> list[Key]:

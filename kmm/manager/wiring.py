@@ -19,15 +19,16 @@ from controllers.namespace import NamespaceReconciler
 from controllers.node import NodeReconciler
 from controllers.pod_node_label import PodNodeLabelReconciler
 from controllers.preflight import PreflightReconciler
-from controllers.rollout import STEP_SECONDS, RolloutReconciler
-from controllers.runtime.controller import Controller
+from controllers.rollout import RolloutReconciler
+from controllers.runtime.controller import Controller, Reconciler
 from controllers.runtime.events import Recorder
 from informers.cache import Cache
 from informers.client import Client
+from informers.resource import Key
 from kmm.api.core import NAMESPACES
 from kmm.api.preflight import PREFLIGHTS
 
-_IMAGES_DELAY = 0.3  # Short, since a node with a new kernel may be waiting for a build.
+_SOON = 0.3  # A node may be waiting for a build, or for its upgrade's next phase.
 
 
 def controllers(
@@ -38,22 +39,20 @@ def controllers(
     preflights = cache.watch(PREFLIGHTS)
     REGISTRY.register(ModuleMetrics(cluster, survey, preflights))
 
-    # These follow the nodes' verdicts, each after its own delay.
-    following = {
-        Controller("module", ModuleReconciler(cluster, survey, client, recorder)): COALESCE_SECONDS,
-        Controller("dra", DRAReconciler(cluster, survey, client)): COALESCE_SECONDS,
-        Controller(
-            "device-plugin", DevicePluginReconciler(cluster, survey, client)
-        ): COALESCE_SECONDS,
-        Controller("module-images", ModuleImagesReconciler(cluster, survey, client)): _IMAGES_DELAY,
-        Controller("rollout", RolloutReconciler(cluster, survey, client, recorder)): 3
-        * STEP_SECONDS,
-    }
-    for controller, delay in following.items():
+    def surveying(name: str, reconciler: Reconciler[Key], delay: float) -> Controller[Key]:
+        """Also run the reconciler so long after a change on a Module's nodes."""
+        controller = Controller(name, reconciler)
         survey.listeners.append(partial(controller.queue.add_after, seconds=delay))
+        return controller
+
+    shared = (cluster, survey, client)
     return [
-        *following,
-        Controller("node", NodeReconciler(cluster, survey, client, recorder, settings), workers=6),
+        surveying("module", ModuleReconciler(*shared, recorder), COALESCE_SECONDS),
+        surveying("dra", DRAReconciler(*shared), COALESCE_SECONDS),
+        surveying("device-plugin", DevicePluginReconciler(*shared), COALESCE_SECONDS),
+        surveying("module-images", ModuleImagesReconciler(*shared), _SOON),
+        surveying("rollout", RolloutReconciler(*shared, recorder), _SOON),
+        Controller("node", NodeReconciler(*shared, recorder, settings), workers=6),
         Controller("pod-node-label", PodNodeLabelReconciler(cluster, client), workers=2),
         Controller("images", ImageReconciler(cache, cluster, client, settings)),
         Controller("preflight", PreflightReconciler(cluster, preflights, client)),
