@@ -12,10 +12,15 @@ from tests.images.support import BUILD, REPOSITORY, SIGN, Jobs, add_keys, add_re
 COMING = "7.0.1-coming"
 
 
-def preflight(cluster, *arguments):
+def command(cluster, *arguments):
     program = [sys.executable, "-c", "from kmm.cli.main import main; main()", "preflight"]
-    command = [*program, f"--kubeconfig={cluster.plane.kubeconfig}", *arguments]
-    return subprocess.run(command, capture_output=True, text=True, timeout=120, check=False)
+    return [*program, f"--kubeconfig={cluster.plane.kubeconfig}", *arguments]
+
+
+def preflight(cluster, *arguments):
+    return subprocess.run(
+        command(cluster, *arguments), capture_output=True, text=True, timeout=120, check=False
+    )
 
 
 def test_the_command_tells_how_every_module_would_fare_and_touches_no_driver(cluster):
@@ -46,11 +51,25 @@ def test_the_command_tells_how_every_module_would_fare_and_touches_no_driver(clu
         assert reason in rows[name]
     assert result.returncode == 1
     assert "3 of 6 Modules would fail" in result.stderr
-    assert f"looking for {REPOSITORY}:builds-{COMING}" in result.stderr
     assert jobs.destinations == []
     assert sum(each.what in ("load", "unload") for each in node.history) == 5
     assert cluster.list("pfv") == []
     eventually(lambda: len(cluster.list("mic")) == 5 and len(cluster.pods()) == 1)
+
+
+def test_the_command_says_what_it_is_waiting_for(cluster, tmp_path):
+    cluster.add_node()
+    cluster.create(module())
+    stalled, progress = cluster.faults.stall_pull(f"*:{COMING}"), tmp_path / "progress"
+    with (
+        progress.open("w") as stderr,
+        subprocess.Popen(command(cluster, COMING, "--timeout=2m"), stderr=stderr) as process,
+        stalled,
+    ):
+        waiting = f"[0/1] {cluster.key()}: looking for {REPOSITORY}:{COMING}"
+        eventually(lambda: waiting in progress.read_text())
+    assert process.returncode == 0
+    assert f"[1/1] {cluster.key()}: Success" in progress.read_text()
 
 
 def test_what_a_preflight_pushes_is_not_built_again_when_the_kernel_comes(cluster):
