@@ -11,7 +11,7 @@ from controllers.helpers.settings import Settings
 from controllers.helpers.survey import Survey
 from controllers.helpers.workers import Workers
 from controllers.helpers.writes import refused
-from controllers.runtime.controller import Watch
+from controllers.runtime.controller import PartialError, Watch
 from controllers.runtime.events import Recorder
 from informers.client import Client
 from informers.resource import Key, Owner
@@ -26,6 +26,8 @@ from kmm.rules.verdict import Start, State, Verdict
 
 POLL_SECONDS = 2.0
 """For what no watch tells us: the containers of other people's Pods."""
+RETRY_SECONDS = 60.0
+"""No watch tells us that a refused write's cause is mended, such as a missing ServiceAccount."""
 MAX_PASSES = 3
 
 
@@ -37,7 +39,7 @@ class NodeReconciler:
         self._survey = survey
         self._client = client
         self._events = events
-        self._workers = Workers(cluster, client, settings)
+        self._workers = Workers(client, settings)
 
     def watches(self) -> Iterable[Watch[Any, str]]:
         return NodeWatches(self._cluster, self._survey).watches()
@@ -91,7 +93,9 @@ class NodeReconciler:
             elif not error and self._survey.state(key, name) is State.WRITE_FAILED:
                 self._survey.report(site, key, verdict, "")
         if errors:
-            raise ExceptionGroup("some writes failed", list(dict.fromkeys(errors.values())))
+            failure = PartialError("some writes failed", list(dict.fromkeys(errors.values())))
+            failure.again = min([*waits, RETRY_SECONDS])
+            raise failure
         return wrote, min(waits, default=None)
 
     def _confirm(self, site: Site, keys: list[Key]) -> dict[Key, Verdict]:

@@ -12,7 +12,7 @@ from typing import Any, Literal
 from cachetools import TTLCache
 from msgspec.structs import replace
 
-from controllers.helpers import devices
+from controllers.helpers import devices, drain
 from controllers.helpers.cluster import Cluster
 from controllers.helpers.survey import Survey
 from controllers.helpers.wake import edited, intent_watches
@@ -103,21 +103,18 @@ class RolloutReconciler:
 
     def _drain(self, intent: Intent, site: Site, upgrade: Upgrade) -> str:
         # A Module that depends on this one is unloaded with it, so its users must go too.
-        affected = [intent.key]
-        for key in affected:
-            affected.extend(each for each in site.dependents(key) if each not in affected)
+        affected = [intent.key, *site.reloaded_with(intent.key)]
         policies = [site.intent(key).spec.upgrade_policy for key in affected]
         drivers = {driver for key in affected for driver in site.drivers(key)}
         names = {name for policy in policies for name in policy.resource_names}
-        users = devices.users(self._client, upgrade.node, drivers, names)
+        users = drain.users(self._client, upgrade.node, drivers, names)
 
         def tell(pod: Pod) -> None:
             message = f"the Module {intent.key} is upgrading the driver on {upgrade.node}"
             self._events.record(PODS, pod, "Normal", "Evicted", message)
 
         evict = all(policy.drain == "Evict" for policy in policies)
-        since = upgrade.started_at if upgrade.phase == "Reloading" else upgrade.fenced_at
-        return devices.drain(self._client, users, since, tell, evict=evict)
+        return drain.drain(self._client, users, upgrade.fenced_at, tell, evict=evict)
 
     def _pending(self, intent: Intent, state: Rollout) -> tuple[int, set[str]] | None:
         """Return how many nodes may start and those that could, if there are any of both."""
@@ -147,7 +144,7 @@ class RolloutReconciler:
             # No watch has these Pods. An old answer only makes the order less than ideal.
             requesting = self._requesting.get(names)
             if requesting is None:
-                requesting = self._requesting[names] = devices.nodes_requesting(self._client, names)
+                requesting = self._requesting[names] = drain.nodes_requesting(self._client, names)
             busy |= requesting
         return busy
 

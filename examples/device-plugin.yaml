@@ -19,6 +19,10 @@ spec:
         - literal: 6.8.0-40-generic
         - regexp: '\.el9.*\.x86_64$'
           containerImage: registry.example.com/accel-kmod-el9:${KERNEL_FULL_VERSION}
+  upgradePolicy:
+    strategy: Rolling
+    # Tells the rollout whom to evict, and which devices to count.
+    resourceNames: [example.com/accel]
   devicePlugin:
     container:
       image: registry.example.com/accel-device-plugin:v1

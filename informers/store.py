@@ -34,11 +34,6 @@ class Index(Generic[K, T]):
         with self._lock:
             return len(self._buckets.get(key, ()))
 
-    def values(self) -> list[K]:
-        """Return every key that some object is indexed under."""
-        with self._lock:
-            return list(self._buckets)
-
     def move(self, name: Key, old: T | None, new: T | None) -> None:
         kept = set()
         if new is not None:

@@ -14,15 +14,11 @@ from controllers.helpers.writes import refused
 from informers.client import Client
 from informers.resource import Key, Meta, Resource, T, Value
 from informers.transport import ApiError
+from kmm.api.core import CONFIG_MAPS, ConfigMap
 from kmm.rules.names import digest
 from kmm.rules.pods import brief
 
 _NAME = re.compile(r"[a-z0-9][a-z0-9.-]*")
-
-
-class _ConfigMap(Value, frozen=True):
-    metadata: Meta
-    data: dict[str, str] = {}
 
 
 class _Secret(Value, frozen=True):
@@ -31,7 +27,6 @@ class _Secret(Value, frozen=True):
     """Only the keys are looked at."""
 
 
-_CONFIG_MAPS = Resource("", ("v1",), "ConfigMap", "configmaps", _ConfigMap)
 _SECRETS = Resource("", ("v1",), "Secret", "secrets", _Secret)
 
 
@@ -48,7 +43,7 @@ class InputReader:
     def __init__(self, client: Client, namespace: str) -> None:
         self._client = client
         self._namespace = namespace
-        self._config_maps: dict[str, _ConfigMap | str] = {}
+        self._config_maps: dict[str, ConfigMap | str] = {}
         self._secrets: dict[str, _Secret | str] = {}
 
     def read(self, order: Order) -> Inputs:
@@ -60,7 +55,7 @@ class InputReader:
             lacking.append("sign needs a build or an unsignedImage")
         if image.build:
             name = image.build.dockerfile_config_map.name
-            found = self._get(_CONFIG_MAPS, name, self._config_maps)
+            found = self._get(CONFIG_MAPS, name, self._config_maps)
             if isinstance(found, str):
                 lacking.append(found)
             elif not (dockerfile := found.data.get(DOCKERFILE_KEY, "")):

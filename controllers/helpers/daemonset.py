@@ -6,7 +6,7 @@ import msgspec
 
 from informers.resource import Key
 from kmm import labels
-from kmm.api.core import Json
+from kmm.api.core import Json, Toleration
 from kmm.api.module import DRA, ModuleSpec, Plugin, PluginContainer
 from kmm.rules import names, taints
 
@@ -19,6 +19,7 @@ _HEALTH_PORT = 51515
 @dataclass(frozen=True)
 class _Presets:
     host_paths: dict[str, tuple[str, str]]
+    tolerations: tuple[Toleration, ...] = ()
     env: list[Json] = field(default_factory=list)
     container: Json = field(default_factory=dict)
     pod: Json = field(default_factory=dict)
@@ -34,6 +35,8 @@ _PRESETS: dict[labels.Role, _Presets] = {
             "kubelet-plugins-registry": (_REGISTRY, "Directory"),
             "cdi": (_CDI, "DirectoryOrCreate"),
         },
+        # Its labels keep it off a tainted node, unless holders there need it back after a restart.
+        tolerations=(taints.NO_SCHEDULE,),
         env=[
             {"name": "NODE_NAME", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}},
             {"name": "POD_UID", "valueFrom": {"fieldRef": {"fieldPath": "metadata.uid"}}},
@@ -78,7 +81,7 @@ def daemon_set(module: Key, spec: ModuleSpec, plugin: Plugin, version: str) -> J
         "containers": [container],
         "volumes": [*volumes, *plugin.volumes],
         "nodeSelector": node_selector,
-        "tolerations": msgspec.to_builtins([*spec.tolerations, taints.FENCE]),
+        "tolerations": msgspec.to_builtins([*spec.tolerations, taints.FENCE, *presets.tolerations]),
         "priorityClassName": "system-node-critical",
         **presets.pod,
     }

@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 
 from controllers.helpers import signing
+from controllers.helpers.pod_parts import SMALL, app_labels, verbatim
 from controllers.helpers.settings import Settings
 from informers.resource import Key
 from kmm import labels
@@ -84,8 +85,7 @@ def _kaniko_args(order: Order, destination: str, pull: TLS, values: dict[str, st
     args += [switch for switch, on in switches.items() if on]
     for name, value in values.items():
         args += ["--build-arg", f"{name}={value}"]
-    # Otherwise the kubelet would expand $(NAME).
-    return [arg.replace("$", "$$") for arg in args]
+    return list(map(verbatim, args))
 
 
 def _pod(order: Order, stage: Stage, container: Json, selector: dict[str, str]) -> Json:
@@ -96,9 +96,7 @@ def _pod(order: Order, stage: Stage, container: Json, selector: dict[str, str]) 
             "namespace": module.namespace,
             "labels": {
                 labels.MODULE_NAME: module.name,
-                "app.kubernetes.io/name": "kmm",
-                "app.kubernetes.io/component": RESOURCE_TYPES.get(stage, stage),
-                "app.kubernetes.io/part-of": "kmm",
+                **app_labels(RESOURCE_TYPES.get(stage, stage)),
             },
             "annotations": {},
         },
@@ -128,7 +126,7 @@ def _pull_pod(order: Order) -> Json:
         "image": order.image.image,
         "imagePullPolicy": _pull_policy(order),
         "command": ["/bin/sh", "-c", "exit 0"],
-        "resources": {"requests": {"cpu": "10m", "memory": "32Mi"}, "limits": {"memory": "128Mi"}},
+        "resources": SMALL,
     }
     pod = _pod(order, "pull", container, order.selector)
     pod["metadata"]["labels"][labels.IMAGE_OWNER] = order.module.name

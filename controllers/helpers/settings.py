@@ -8,7 +8,7 @@ class Settings:
     worker_image: str
     build_image: str
     sign_image: str
-    run_as_user: int | None
+    run_as_user: int
     se_linux_type: str
     firmware_host_path: str
     gc_delay: float

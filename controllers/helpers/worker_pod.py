@@ -8,6 +8,7 @@ import msgspec.yaml
 from cachetools.func import lru_cache
 from msgspec.structs import replace
 
+from controllers.helpers.pod_parts import SMALL, app_labels, verbatim
 from controllers.helpers.settings import Settings
 from informers.resource import Key
 from kmm import labels
@@ -28,8 +29,8 @@ mkdir -p "/tmp/$1/lib/modules/$3"
 cp -R "$from/." "/tmp/$1/lib/modules/$3"
 if [ -n "$4" ]; then mkdir -p "/tmp/$4"; cp -R "/$4/." "/tmp/$4"; fi
 """
-# The kubelet rejects a bound Pod that does not fit, so a busy node must find the request small.
-_RESOURCES = {"requests": {"cpu": "10m", "memory": "32Mi"}, "limits": {"memory": "128Mi"}}
+# Killing modprobe does not stop a module's init, and nobody would learn that it loaded.
+_GRACE_SECONDS = 600
 
 
 def fingerprint(entry: Entry, secret: Reference | None, settings: Settings) -> str:
@@ -73,9 +74,7 @@ def worker_pod(
             "labels": {
                 labels.MODULE_NAME: entry.name,
                 labels.WORKER_ACTION: action,
-                "app.kubernetes.io/name": "kmm",
-                "app.kubernetes.io/component": "worker",
-                "app.kubernetes.io/part-of": "kmm",
+                **app_labels("worker"),
             },
             "annotations": annotations,
             # An unload that nobody recorded would leave a node that passes for loaded.
@@ -99,11 +98,6 @@ def _yaml(value: object) -> str:
     return msgspec.yaml.encode(value).decode()
 
 
-def _verbatim(argument: str) -> str:
-    """Keep the kubelet from expanding $(NAME)."""
-    return argument.replace("$", "$$")
-
-
 def _from_image(name: str, action: Action, entry: Entry, script: str, *arguments: str) -> Json:
     # An unloader needs what was loaded, not what the tag means today.
     policy = entry.config.image_pull_policy
@@ -114,8 +108,8 @@ def _from_image(name: str, action: Action, entry: Entry, script: str, *arguments
         "image": entry.config.container_image,
         "imagePullPolicy": policy,
         "command": ["/bin/sh", "-c"],
-        "args": [script, "sh", *map(_verbatim, arguments)],
-        "resources": _RESOURCES,
+        "args": [script, "sh", *map(verbatim, arguments)],
+        "resources": SMALL,
         "terminationMessagePolicy": "FallbackToLogsOnError",
     }
 
@@ -155,7 +149,7 @@ def _modprobe(action: Action, entry: Entry, node: Node, settings: Settings) -> J
         host_path = {"path": folder, "type": "DirectoryOrCreate"}
         volumes.append({"name": "lib-firmware", "hostPath": host_path})
         mounts.append({"name": "lib-firmware", "mountPath": folder})
-        arguments += ["--firmware-path", _verbatim(folder)]
+        arguments += ["--firmware-path", verbatim(folder)]
         if action == "Load":
             # It sets firmware_class's path, and containerd makes even a privileged /sys read-only.
             sysfs = {"path": _FIRMWARE_CLASS, "type": "Directory"}
@@ -167,8 +161,8 @@ def _modprobe(action: Action, entry: Entry, node: Node, settings: Settings) -> J
         "image": settings.worker_image,
         "args": arguments,
         # It refuses to run in another boot, where its result would go unrecorded.
-        "env": [{"name": "KMM_BOOT_ID", "value": _verbatim(entry.boot_id)}],
-        "resources": _RESOURCES,
+        "env": [{"name": "KMM_BOOT_ID", "value": verbatim(entry.boot_id)}],
+        "resources": SMALL,
         "securityContext": security,
         "terminationMessagePolicy": "FallbackToLogsOnError",
         "volumeMounts": mounts,
@@ -177,4 +171,5 @@ def _modprobe(action: Action, entry: Entry, node: Node, settings: Settings) -> J
         "initContainers": [{**extractor, "volumeMounts": [{"name": "tmp", "mountPath": "/tmp"}]}],
         "containers": [worker],
         "volumes": volumes,
+        "terminationGracePeriodSeconds": _GRACE_SECONDS,
     }

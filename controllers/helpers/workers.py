@@ -2,12 +2,12 @@
 
 from datetime import UTC, datetime
 
-from controllers.helpers.cluster import Cluster
 from controllers.helpers.settings import Settings
 from controllers.helpers.worker_pod import worker_name, worker_pod
 from controllers.helpers.writes import add_finalizer, remove_finalizers
 from informers.client import Client
 from informers.resource import Key
+from informers.transport import ApiError
 from kmm import labels
 from kmm.api.core import PODS, Pod
 from kmm.api.nmc import NMCS, NodeModulesConfig
@@ -19,8 +19,7 @@ RETRY_SECONDS = 10
 
 
 class Workers:
-    def __init__(self, cluster: Cluster, client: Client, settings: Settings) -> None:
-        self._cluster = cluster
+    def __init__(self, client: Client, settings: Settings) -> None:
         self._client = client
         self._settings = settings
 
@@ -30,13 +29,15 @@ class Workers:
         pod = worker_pod(step.action, step.entry, site.node, secret, self._settings)
         metadata = pod["metadata"]
         metadata["ownerReferences"] = [NMCS.as_owner(nmc)]
-        namesake = self._cluster.pods.get(Key(module.namespace, metadata["name"]))
-        worker = namesake and pods.as_worker(namesake)
-        if namesake and not (
-            worker and worker.entry.key == module and namesake.spec.node_name == node
-        ):
+        try:
+            self._client.create(PODS, pod)
+        except ApiError as error:
+            name = Key(module.namespace, metadata["name"])
+            namesake = self._client.get(PODS, name) if error.code == 409 else None
+            if namesake is None or _works_for(namesake, module, node):
+                raise
             metadata["name"] = worker_name(step.action, node, module, taken=True)
-        self._client.create(PODS, pod)
+            self._client.create(PODS, pod)
 
     def stop(self, step: Stop) -> float | None:
         """Return the seconds to wait first, if it is too early."""
@@ -56,3 +57,8 @@ class Workers:
         remove_finalizers(self._client, PODS, pod, labels.WORKER_FINALIZER)
         if force or pods.awaits_deletion(pod.metadata):
             self._client.delete(PODS, pod, force=force)
+
+
+def _works_for(pod: Pod, module: Key, node: str) -> bool:
+    worker = pods.as_worker(pod)
+    return worker is not None and (worker.entry.key, pod.spec.node_name) == (module, node)

@@ -40,6 +40,13 @@ class TerminalError(Exception):
     """A failure that only a change of the object can mend, so it is not retried."""
 
 
+class PartialError(ExceptionGroup[Exception]):
+    """Some of a key's work failed, and the rest cannot wait out the back-off."""
+
+    again: float
+    """The most seconds until the key runs again."""
+
+
 @dataclass(frozen=True)
 class Watch(Generic[T, K]):
     """Which keys a change in a store wakes."""
@@ -139,6 +146,8 @@ class Controller(Generic[K]):
             self.queue.forget(key)
         else:
             self.queue.retry(key)
+        if isinstance(error, PartialError):
+            self.queue.add_after(key, error.again)
         # A conflict means that the cache is behind, which is routine.
         if self._stopping or all(isinstance(c, ApiError) and c.code == 409 for c in causes):
             log.debug("trying again", error="; ".join(map(str, causes)))

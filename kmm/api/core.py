@@ -100,7 +100,6 @@ class ContainerStatus(Value, frozen=True):
     name: str
     state: ContainerState = ContainerState()
     last_state: ContainerState = ContainerState()
-    restart_count: int = 0
     image_id: str = field(default="", name="imageID")
 
 
@@ -185,10 +184,16 @@ class DaemonSet(Value, frozen=True):
     status: DaemonSetStatus = DaemonSetStatus()
 
 
+class ConfigMap(Value, frozen=True):
+    metadata: Meta
+    data: dict[str, str] = {}
+
+
 Json = dict[str, Any]
 """A Kubernetes value that we pass on whole."""
 
 NODES = Resource("", ("v1",), "Node", "nodes", Node)
 PODS = Resource("", ("v1",), "Pod", "pods", Pod)
 NAMESPACES = Resource("", ("v1",), "Namespace", "namespaces", Partial)
+CONFIG_MAPS = Resource("", ("v1",), "ConfigMap", "configmaps", ConfigMap)
 DAEMON_SETS = Resource("apps", ("v1",), "DaemonSet", "daemonsets", DaemonSet)

@@ -42,7 +42,7 @@ class Upgrade(Value, frozen=True):
     rolling_back: bool = False
     """It is getting the previous driver back."""
     fenced_at: datetime | None = None
-    """When it was first seen fenced and still in use. Pods made after that are not evicted."""
+    """When its drain began or, once that is over, ended. Pods made later are not evicted."""
     started_at: datetime | None = None
     """When its reload began."""
     healthy_since: datetime | None = None

@@ -17,6 +17,7 @@ from kmm.cli.terminal import dump, show, styled, table
 from kmm.rules import kernels, pods, taints
 from kmm.rules.intent import Intent, same_driver
 from kmm.rules.kernel_state import rebooted
+from kmm.rules.steps import unbuilt
 from kmm.rules.verdict import Start, State, Verdict, View, some
 
 Result = Literal["ok", "no", "wait", "fail"]
@@ -120,15 +121,10 @@ def _driver(intent: Intent, view: View, verdict: Verdict) -> Iterator[Step]:
         how = "its turn is to come" if verdict.turn == "pending" else "it is passed over"
         yield Step("Rollout", "wait", f"{how}, for {current.config.container_image}")
     for image in verdict.images:
-        state = next((each for each in intent.images if each.image == image.image), None)
-        # A node tries a prebuilt image, whatever the look for it has found.
-        if not (image.build or image.sign) or (state and state.status == "Exists"):
-            yield Step("Image", "ok", f"the node is to have {image.image}")
-        elif state and state.message:
-            yield Step("Image", "fail", f"{image.image}: {state.message}")
+        if wait := unbuilt(intent, image):
+            yield Step("Image", "fail" if wait[0].failed else "wait", wait[1])
         else:
-            presence = (state and state.status) or "is being looked for"
-            yield Step("Image", "wait", f"{image.image} {presence}")
+            yield Step("Image", "ok", f"the node is to have {image.image}")
 
 
 def _kernel_module(intent: Intent, view: View, verdict: Verdict) -> Iterator[Step]:

@@ -66,7 +66,8 @@ def cluster(command: Callable[..., None]) -> Callable[..., None]:
     @connection
     @functools.wraps(command)
     def run(**arguments: object) -> None:
-        from kmm.cli.target import Target, failures_as_lines
+        from kmm.cli.failures import failures_as_lines
+        from kmm.cli.target import Target
 
         with failures_as_lines():
             command(Target(**click.get_current_context().ensure_object(dict)), **arguments)

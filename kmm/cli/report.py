@@ -10,8 +10,8 @@ from informers.resource import Key, Value
 from informers.transport import ApiError
 from kmm.api.module import Condition, Module
 from kmm.cli import health
+from kmm.cli.failures import warn_once
 from kmm.cli.mirror import Mirror
-from kmm.cli.target import warn_once
 from kmm.rules import pods
 from kmm.rules.site import Site
 from kmm.rules.verdict import State, View
@@ -116,7 +116,7 @@ class Reporter:
 
 
 def _plugin(view: View) -> str:
-    running = [pod for pod in view.plugins if not pod.finished]
+    running = view.plugins
     if any(pod.ready for pod in running):
         return "Ready"
     if any(pod.metadata.deleting for pod in running):

@@ -3,29 +3,22 @@
 import os
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
-from threading import Lock
-from typing import Any, NoReturn
+from typing import Any
 
 import click
-import msgspec
-import structlog
 import urllib3
-from cachetools import TTLCache
 from kubernetes.config.kube_config import KubeConfigLoader, KubeConfigMerger
 
 from informers.client import Client
 from informers.resource import Key, Resource
 from informers.transport import ApiError, Transport, credentials
 from kmm.api.module import MODULES, Module
-from kmm.cli.terminal import plain, warn
+from kmm.cli.terminal import plain
 
 _OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
-_INTERRUPTED = 130
-_warned: TTLCache[str, None] = TTLCache(256, ttl=60)
-_warned_lock = Lock()
 
 
 class Target:
@@ -81,35 +74,3 @@ def unless_forbidden() -> Iterator[None]:
     except ApiError as error:
         if error.code != 403:
             raise
-
-
-def warn_once(message: str) -> None:
-    """Say it at most once a minute: when a server goes away, every watch fails alike."""
-    with _warned_lock:
-        if message not in _warned:
-            _warned[message] = None
-            warn(message)
-
-
-def _log_as_warning(_logger: object, level: str, event: structlog.typing.EventDict) -> NoReturn:
-    if level in ("warning", "error"):
-        parts = (event["event"], event.get("object"), event.get("error"))
-        with suppress(BrokenPipeError):
-            warn_once(": ".join(str(part) for part in parts if part))
-    raise structlog.DropEvent
-
-
-@contextmanager
-def failures_as_lines() -> Iterator[None]:
-    structlog.configure(processors=[_log_as_warning])
-    try:
-        yield
-    except ApiError as error:
-        cause = "the cluster does not accept your credentials: " if error.code == 401 else ""
-        raise click.ClickException(plain(cause + " ".join(str(error).split()))) from None
-    except msgspec.DecodeError as error:
-        raise click.ClickException(plain(f"cannot read the server's answer: {error}")) from None
-    except urllib3.exceptions.LocationValueError as error:
-        raise click.ClickException(plain(f"the kubeconfig's server is no URL: {error}")) from None
-    except KeyboardInterrupt:
-        raise click.exceptions.Exit(_INTERRUPTED) from None

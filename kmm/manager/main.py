@@ -13,22 +13,15 @@ from controllers.runtime.events import Recorder
 from controllers.runtime.manager import Manager
 from informers.cache import Cache
 from informers.client import Client
-from informers.resource import Key, Meta, Resource, Value
+from informers.resource import Key
 from informers.throttle import Throttle
 from informers.transport import ApiError, Transport, credentials
+from kmm.api.core import CONFIG_MAPS
 from kmm.manager import logs, servers, wiring
 from kmm.manager.access import Gate
 from kmm.manager.config import CONFIG_KEY, DEFAULT_NAMESPACE, Config, address, parse
 
 log = structlog.get_logger()
-
-
-class _ConfigMap(Value, frozen=True):
-    metadata: Meta
-    data: dict[str, str] = {}
-
-
-_CONFIG_MAPS = Resource("", ("v1",), "ConfigMap", "configmaps", _ConfigMap)
 
 
 def main() -> int:
@@ -64,7 +57,7 @@ def _assemble(config_name: str | None) -> Manager:
 
 
 def _read_config(client: Client, key: Key) -> Config:
-    found = client.get(_CONFIG_MAPS, key)
+    found = client.get(CONFIG_MAPS, key)
     if found is None or CONFIG_KEY not in found.data:
         log.warning(f"no {CONFIG_KEY} found: using the defaults", config_map=str(key))
         return Config()

@@ -3,11 +3,10 @@
 from dataclasses import dataclass
 
 from kmm import labels
-from kmm.api.core import Node
 from kmm.api.nmc import Entry
 from kmm.rules import pods, taints
 from kmm.rules.intent import Intent, same_driver
-from kmm.rules.verdict import Reason, State, View
+from kmm.rules.verdict import Reason, State, View, some
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,13 +78,15 @@ def _rolling(
         return Choice(current)
     coming = upgrade and upgrade.phase != "Done" and not upgrade.rolling_back and abreast
     waiting = (State.WAITING_FOR_TURN, "it runs an earlier revision")
-    return Choice(kept, _passed_over(intent, node) or waiting, current if coming else None)
+    return Choice(kept, _passed_over(intent, view) or waiting, current if coming else None)
 
 
-def _passed_over(intent: Intent, node: Node) -> Reason | None:
-    opt_out = labels.skip_upgrade(*intent.key)
+def _passed_over(intent: Intent, view: View) -> Reason | None:
+    node, opt_out = view.node, labels.skip_upgrade(*intent.key)
     if opt_out in node.metadata.labels:
         return State.OPTED_OUT, f"it has the label {opt_out}"
+    if view.pinned_by:
+        return State.SKIPPED, f"it is needed by {some(view.pinned_by)}, which never unloads"
     if node.up_since is None:
         return State.SKIPPED, "the node is not ready"
     if node.spec.unschedulable:

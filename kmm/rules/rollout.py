@@ -127,7 +127,7 @@ def _prepare(upgrade: Upgrade, node: Observation, now: datetime) -> Upgrade:
         return replace(upgrade, phase="Draining", waiting_for=node.blocker)
     if node.blocker:
         return replace(upgrade, fenced_at=upgrade.fenced_at or now, waiting_for=node.blocker)
-    return replace(upgrade, phase="Reloading", started_at=now, waiting_for="")
+    return replace(upgrade, phase="Reloading", fenced_at=now, started_at=now, waiting_for="")
 
 
 def _judge(

@@ -67,6 +67,7 @@ class Site:
 
     def view(self, module: Key) -> View:
         holders = (self._holders.get(driver, ()) for driver in sorted(self.drivers(module)))
+        above = (self.recorded.get(other) for other in self.reloaded_with(module))
         return View(
             node=self.node,
             wanted=self.wanted.get(module),
@@ -75,7 +76,8 @@ class Site:
             plugins=tuple(pod for pod in self.plugins.get(module, ()) if not pod.finished),
             holders=tuple(dict.fromkeys(holder for each in holders for holder in each)),
             missing=tuple(self._missing(self.intent(module))),
-            dependents=tuple(self.dependents(module)),
+            dependents=tuple(self._dependents_here(module)),
+            pinned_by=tuple(entry.key for entry in above if entry and entry.keep_loaded),
         )
 
     def drivers(self, module: Key) -> set[str]:
@@ -85,7 +87,14 @@ class Site:
         found = {pod.metadata.annotations.get(labels.DRA_DRIVER, "") for pod in running}
         return (found | {dra.driver_name if dra else "", entry.dra_driver if entry else ""}) - {""}
 
-    def dependents(self, module: Key) -> Iterable[Key]:
+    def reloaded_with(self, module: Key) -> list[Key]:
+        """Return the Modules that must unload before this one can."""
+        found = [module]
+        for key in found:
+            found.extend(each for each in self._dependents_here(key) if each not in found)
+        return found[1:]
+
+    def _dependents_here(self, module: Key) -> Iterable[Key]:
         needs = {label.module for label in self.intent(module).dependencies.values()}
         for other in self._dependents(module):
             entry = self.recorded.get(other)

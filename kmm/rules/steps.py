@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from kmm import labels
 from kmm.api.core import Node, Taint
+from kmm.api.images import ImageSpec
 from kmm.api.nmc import Entry
 from kmm.rules import kernel_state, pods, taints
 from kmm.rules.images import is_settled
@@ -19,6 +20,19 @@ FAILING = {"Load": State.LOAD_FAILED, "Unload": State.UNLOAD_FAILED, "Pull": Sta
 
 def node_down(node: Node) -> Reason | None:
     return (State.NODE_DOWN, "the node is not ready") if node.up_since is None else None
+
+
+def unbuilt(intent: Intent, image: ImageSpec) -> Reason | None:
+    """Wait for an image that the cluster has to make. A prebuilt one is simply tried."""
+    if not (image.build or image.sign):
+        return None
+    state = next((each for each in intent.images if each.image == image.image), None)
+    if state and is_settled(image, state):
+        return None
+    if state and state.message:
+        return State.IMAGE_FAILED, f"{image.image}: {state.message}"
+    presence = (state and state.status) or "is being looked for"
+    return State.WAITING_FOR_IMAGE, f"{image.image} {presence}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -141,19 +155,8 @@ class Steps:
         return self._unbuilt(entry)
 
     def _unbuilt(self, entry: Entry) -> Reason | None:
-        """Wait for an image that the cluster has to make. A prebuilt one is simply tried."""
         image = self.intent.image_of(entry)
-        if image is None or not (image.build or image.sign):
-            return None
-        state = next((each for each in self.intent.images if each.image == image.image), None)
-        if state and is_settled(image, state):
-            return None
-        if state and state.message:
-            return State.IMAGE_FAILED, f"{image.image}: {state.message}"
-        return (
-            State.WAITING_FOR_IMAGE,
-            f"{image.image} {(state and state.status) or 'is being looked for'}",
-        )
+        return unbuilt(self.intent, image) if image else None
 
     def _users(self, *, unloading: bool = True) -> Reason | None:
         """Name whoever still depends on what is in the kernel."""

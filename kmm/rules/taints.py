@@ -11,6 +11,7 @@ PRESSURE = tuple(
     for resource in ("disk", "memory", "pid")
 )
 FENCE = Toleration(labels.UPGRADING_TAINT, "Exists", effect="NoSchedule")
+NO_SCHEDULE = Toleration(operator="Exists", effect="NoSchedule")
 EVERYTHING = Toleration(operator="Exists")
 # The DaemonSet controller adds tolerations for these to every Pod.
 _DAEMON_SETS_STAY = ("node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable")

@@ -99,6 +99,8 @@ class View:
     missing: tuple[Dependency, ...] = ()
     dependents: tuple[Key, ...] = ()
     """Modules that select this one's labels and are still loaded or running here."""
+    pinned_by: tuple[Key, ...] = ()
+    """Those of them, and of their own dependents, that only a reboot unloads."""
 
     @property
     def worker(self) -> Worker | None:

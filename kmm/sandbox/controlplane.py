@@ -126,9 +126,6 @@ class ControlPlane:
         self._start("kube-apiserver", {**own, **self._api_server_flags})
         self._wait_until_served("/readyz")
 
-    def stop_api_server(self) -> None:
-        self._stop("kube-apiserver")
-
     def start_controllers(self, controller_manager_flags: Flags | None = None) -> None:
         """Start, or restart, the controller manager and the scheduler.
 

@@ -12,16 +12,14 @@ from typing import Any
 import urllib3
 
 from informers.client import Client
-from informers.resource import Partial, Resource
 from informers.transport import Transport, credentials
+from kmm.api.core import CONFIG_MAPS
 from kmm.sandbox import SandboxError, shipped
 from kmm.sandbox.controlplane import ControlPlane
 from kmm.sandbox.processes import free_port, wait_for
 
 NAMESPACE = "kmm-operator-system"
 ACCOUNT = "kmm-operator-controller"
-
-_CONFIG_MAPS = Resource("", ("v1",), "ConfigMap", "configmaps", Partial)
 
 
 def chart() -> Path:
@@ -79,7 +77,7 @@ class Manager:
             "data": {"controller_config.yaml": json.dumps(config)},
         }
         client = Client(Transport(credentials(str(self._plane.kubeconfig))))
-        name = client.create(_CONFIG_MAPS, body).metadata.name
+        name = client.create(CONFIG_MAPS, body).metadata.name
         env = {"KUBECONFIG": str(self.kubeconfig), "OPERATOR_NAMESPACE": NAMESPACE, **self.env}
         return [sys.executable, "-m", "kmm.manager", f"--config={name}"], env
 

@@ -6,7 +6,14 @@ import pytest
 import structlog
 from prometheus_client import REGISTRY
 
-from controllers.runtime.controller import Controller, TerminalError, Watch, each, itself
+from controllers.runtime.controller import (
+    Controller,
+    PartialError,
+    TerminalError,
+    Watch,
+    each,
+    itself,
+)
 from informers.resource import Key, Meta
 from informers.store import Store
 from informers.transport import ApiError
@@ -101,6 +108,18 @@ def test_a_terminal_error_is_counted_and_not_retried(control, change, count, req
     assert (count("terminal_reconcile_errors"), count("reconcile_errors")) == (1, 1)
     labels = dict.fromkeys(("name", "controller"), request.node.name)
     assert REGISTRY.get_sample_value("workqueue_retries_total", labels) == 0
+
+
+def test_a_partial_failure_runs_again_sooner_than_its_back_off(control, change, count):
+    def reconcile(_):
+        failure = PartialError("", [ApiError(403, "refused")])
+        failure.again = 0.01
+        raise failure
+
+    change("a")
+    control(reconcile)
+    # By back-off alone, the twentieth try would come after more than half an hour.
+    wait_for("twenty tries", lambda: count("reconcile_errors") >= 20)
 
 
 def test_a_failing_or_stuck_key_delays_no_other(control, change):

@@ -25,7 +25,7 @@ def test_an_index_follows_every_change(store):
     assert (letters.count("x"), letters.count("y")) == (1, 2)
     store.observe(at(3, "a", "z"))
     store.observe_deletion(at(4, "b").metadata)
-    assert (letters.values(), letters["z"], letters["y"]) == (["z"], (at(3, "a", "z"),), ())
+    assert (letters["z"], letters["y"]) == ((at(3, "a", "z"),), ())
 
 
 def test_a_new_version_alone_is_stored_and_wakes_nobody(store):

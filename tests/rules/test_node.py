@@ -6,12 +6,14 @@ from msgspec.structs import replace
 
 from informers.resource import Key, Meta
 from kmm import labels
-from kmm.api.core import Node, NodeInfo, NodeStatus, Pod, PodStatus, Readiness
+from kmm.api.core import Node, NodeInfo, NodeSpec, NodeStatus, Pod, PodStatus, Readiness, Taint
 from kmm.api.module import Module, ModuleSpec
+from kmm.api.nmc import NmcSpec, NmcStatus, NodeModulesConfig
 from kmm.api.rollout import UpgradePolicy
 from kmm.rules.intent import Intent, snapshot_of
 from kmm.rules.node import decide
 from kmm.rules.pods import Worker
+from kmm.rules.site import Site
 from kmm.rules.verdict import Start, State, Stop, View
 from tests.harness import build
 from tests.model.world import exited
@@ -20,9 +22,13 @@ KEY, KERNEL, READY = Key("ns", "gpu"), "6.1.0", labels.ready("ns", "gpu")
 
 
 def intent(**container):
-    spec = msgspec.convert(build.module(moduleLoader=build.loader(**container))["spec"], ModuleSpec)
-    module = Module(Meta("gpu", "ns", finalizers=(labels.MODULE_FINALIZER,)), spec)
-    return Intent(KEY, module, (snapshot_of(spec),))
+    return intent_of("gpu", moduleLoader=build.loader(**container))
+
+
+def intent_of(name, **fields):
+    spec = msgspec.convert(build.module(**fields)["spec"], ModuleSpec)
+    module = Module(Meta(name, "ns", finalizers=(labels.MODULE_FINALIZER,)), spec)
+    return Intent(module.metadata.key, module, (snapshot_of(spec),))
 
 
 def node(*more_labels):
@@ -137,3 +143,35 @@ def test_a_node_whose_driver_fails_to_load_skips_the_queue_unless_pinned(paused,
     failing = Worker(Pod(Meta(), status=exited(1)), "Load", loaded(old))
     verdict = decide(asked, View(node(*marks), old.current(KERNEL), workers=(failing,)))
     assert verdict.wanted.config.container_image == image
+
+
+@pytest.mark.parametrize(
+    ("strategy", "state"), [("Manual", State.WAITING_FOR_REBOOT), ("Rolling", State.SKIPPED)]
+)
+def test_a_driver_goes_on_serving_under_a_dependent_that_never_unloads(strategy, state):
+    def above(name, other, strategy):
+        needs = {"selector": {labels.ready("ns", other): ""}, "moduleLoader": build.loader()}
+        return intent_of(name, upgradePolicy={"strategy": strategy}, **needs)
+
+    edited = build.loader(modprobe={"moduleName": "gpu", "parameters": ["debug=1"]})
+    gpu = intent_of("gpu", moduleLoader=edited, upgradePolicy={"strategy": strategy})
+    middle, top = above("middle", "gpu", "Manual"), above("top", "middle", "OnReboot")
+    intents = {each.key: each for each in (gpu, middle, top)}
+    dependents = {gpu.key: [middle.key], middle.key: [top.key], top.key: []}
+    entries = tuple(map(loaded, (intent(), middle, top)))
+    config = NodeModulesConfig(Meta("n"), NmcSpec(entries), NmcStatus(entries))
+    served = node(*(labels.ready(*key) for key in intents))
+    site = Site(served, config, [], {}, intents.get, dependents.get)
+
+    assert site.verdict(KEY).state is state
+    assert [(site.verdict(key).labels, site.verdict(key).steps) for key in intents] == [
+        ({}, [])
+    ] * 3
+
+
+@pytest.mark.parametrize("served", [False, True])
+def test_without_a_loader_a_taint_neither_starts_nor_stops_a_plugin(served):
+    marks = [labels.plugin_target(*KEY, "dra")] if served else []
+    tainted = replace(node(*marks), spec=NodeSpec((Taint("reserved", "NoSchedule"),)))
+    verdict = decide(intent_of("gpu", dra=build.dra()), View(tainted))
+    assert (verdict.state, verdict.labels) == (State.TAINTED, {})

@@ -87,12 +87,6 @@ spec:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
             capabilities: {drop: [ALL]}
-          volumeMounts:
-            - {name: tmp, mountPath: /tmp}
-      volumes:
-        # Python's ssl module reads certificates only from files.
-        - name: tmp
-          emptyDir: {medium: Memory, sizeLimit: 16Mi}
 {{- if gt (int $controller.replicas) 1 }}
 ---
 apiVersion: policy/v1

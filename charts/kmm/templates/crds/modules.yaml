@@ -2070,7 +2070,7 @@ spec:
                           required: [name, namespace, serviceAccountName, config]
                         devices: {description: How many devices it offered before., type: integer, format: int64}
                         rollingBack: {description: It is getting the previous driver back., type: boolean}
-                        fencedAt: {description: When it was first seen fenced and still in use. Pods made after that are not evicted., type: string, format: date-time}
+                        fencedAt: {description: 'When its drain began or, once that is over, ended. Pods made later are not evicted.', type: string, format: date-time}
                         startedAt: {description: When its reload began., type: string, format: date-time}
                         healthySince: {description: When it became healthy., type: string, format: date-time}
                         waitingFor: {description: What holds it up., type: string}
