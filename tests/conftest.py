@@ -1,10 +1,12 @@
 import pytest
 
-pytest.register_assert_rewrite("tests.harness")
+pytest.register_assert_rewrite("tests.harness", "tests.operator.support")
 
 from kmm.sandbox.controlplane import ControlPlane  # noqa: E402
 from kmm.sandbox.manager import install_chart  # noqa: E402
+from tests.framework.support import Clock  # noqa: E402
 from tests.harness.cluster import Cluster, open_cluster  # noqa: E402
+from tests.harness.proxy import Proxy  # noqa: E402
 
 
 @pytest.fixture(scope="session")
@@ -21,6 +23,17 @@ def sandbox():
         kubeconfig = install_chart(plane)
         plane.start_controllers()
         yield plane, kubeconfig
+
+
+@pytest.fixture
+def proxy(api_server):
+    with Proxy(api_server) as proxy:
+        yield proxy
+
+
+@pytest.fixture
+def clock():
+    return Clock()
 
 
 @pytest.fixture

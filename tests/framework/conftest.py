@@ -10,7 +10,6 @@ from informers.store import Store
 from informers.transport import Transport, credentials
 from kmm.api.core import NAMESPACES
 from tests.framework.support import NOTES, running
-from tests.harness.proxy import Proxy
 
 # Searching this package for clocks would import its hundreds of lazy models, and fail.
 freezegun.configure(extend_ignore_list=["kubernetes"])
@@ -33,12 +32,6 @@ def token(api_server):
 @pytest.fixture
 def namespace(admin):
     return admin.create(NAMESPACES, {"metadata": {"name": f"n{uuid.uuid4().hex}"}}).metadata.name
-
-
-@pytest.fixture
-def proxy(api_server):
-    with Proxy(api_server) as proxy:
-        yield proxy
 
 
 @pytest.fixture

@@ -3,13 +3,7 @@ from freezegun import freeze_time
 
 from controllers.runtime.election import LEASES, Elector, LeaseLostError, Timing
 from informers.resource import Key
-from tests.framework.support import Clock
 from tests.harness.proxy import lose_reply, status
-
-
-@pytest.fixture
-def clock():
-    return Clock()
 
 
 @pytest.fixture

@@ -5,13 +5,8 @@ from controllers.runtime.events import BURST, CAPACITY, EVENTS, REFILL_SECONDS, 
 from informers.resource import Key
 from kmm.api.core import NAMESPACES
 from kmm.sandbox.processes import wait_for
-from tests.framework.support import NOTES, Clock, running
+from tests.framework.support import NOTES, running
 from tests.harness.proxy import status
-
-
-@pytest.fixture
-def clock():
-    return Clock()
 
 
 @pytest.fixture

@@ -26,10 +26,6 @@ class Request:
         return "watch" in self.query
 
     @property
-    def is_list(self):
-        return self.method == "GET" and "limit" in self.query
-
-    @property
     def is_write(self):
         return self.method != "GET"
 

@@ -8,8 +8,7 @@ import urllib3
 from informers.transport import Transport, credentials
 from kmm.manager import servers
 from kmm.manager.access import VERDICT_SECONDS, Gate
-from tests.framework.support import Clock
-from tests.harness.proxy import Proxy, status
+from tests.harness.proxy import status
 
 pytestmark = pytest.mark.filterwarnings("ignore::urllib3.exceptions.InsecureRequestWarning")
 
@@ -28,17 +27,6 @@ def tokens(api_server):
     for name in names:
         api_server.kubectl("create", "serviceaccount", name)
     return {name: api_server.token("default", name) for name in names}
-
-
-@pytest.fixture
-def proxy(api_server):
-    with Proxy(api_server) as proxy:
-        yield proxy
-
-
-@pytest.fixture
-def clock():
-    return Clock()
 
 
 @pytest.fixture

@@ -1,3 +1,3 @@
 import pytest
 
-pytest.register_assert_rewrite("tests.operator.support", "tests.operator.predecessor")
+pytest.register_assert_rewrite("tests.operator.predecessor")

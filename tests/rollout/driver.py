@@ -1,11 +1,9 @@
 """A rolling Module, as its administrator handles and sees it."""
 
-import urllib3
-from prometheus_client.parser import text_string_to_metric_families
-
 from kmm import labels
 from tests.harness import build
 from tests.harness.waiting import eventually
+from tests.operator.support import samples
 
 RESOURCE = "example.com/gpu"
 TIMEOUT = 150
@@ -72,12 +70,10 @@ class Driver:
 
     def metrics(self):
         """Return the rollout's gauges that are not zero."""
-        url = f"http://{self.cluster.manager.metrics_address}/metrics"
         return {
-            sample.labels.get("state", family.name): sample.value
-            for family in text_string_to_metric_families(urllib3.request("GET", url).data.decode())
-            for sample in family.samples
-            if family.name.startswith("kmm_rollout_") and sample.value
+            sample.labels.get("state", sample.name): sample.value
+            for sample in samples(self.cluster)
+            if sample.name.startswith("kmm_rollout_") and sample.value
         }
 
     def wait_at(self, node, phase, *texts):
