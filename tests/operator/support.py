@@ -53,6 +53,14 @@ def plugins(cluster, node=None):
     return cluster.pods(node, labels.ROLE)
 
 
+@contextmanager
+def booting(cluster, node):
+    """Hold the loader until the last boot's plugin Pod is gone, which else might start again."""
+    with cluster.faults.hold_worker("Load", node.name):
+        yield
+        eventually(lambda: not plugins(cluster, node))
+
+
 def workers_made(cluster):
     """The names of the loaders, unloaders and pullers that the manager has created so far."""
     return [
@@ -79,6 +87,12 @@ def wait_counts(cluster, field, matching, desired, available, name="gpu"):
         return True
 
     eventually(check)
+
+
+def wait_image_found(cluster, name="gpu"):
+    """The look for a prebuilt image runs beside the load, and Ready does not wait for it."""
+    eventually(lambda: cluster.get("mic", name)["status"]["imagesStates"][0]["status"] == "Exists")
+    eventually(lambda: not cluster.pods(labels=f"{labels.IMAGE_OWNER}={name}"))
 
 
 def wait_for(cluster, kind, reason, *texts, name="gpu"):

@@ -7,6 +7,7 @@ from tests.harness.waiting import eventually
 from tests.operator.support import (
     NEW_IMAGE,
     NEW_PLUGIN_IMAGE,
+    booting,
     forget,
     plugins,
     steps,
@@ -42,7 +43,8 @@ def test_a_cordon_leaves_the_driver_to_its_holders_and_a_reboot_waits_for_nobody
     cluster.cordon(node)
     wait_held(cluster, node)
 
-    node.reboot()
+    with booting(cluster, node):
+        node.reboot()
     eventually(lambda: "holder-start" in steps(node))
     assert steps(node)[:2] == ["boot", "load"]
     wait_held(cluster, node)

@@ -9,6 +9,7 @@ from tests.harness.waiting import eventually
 from tests.operator.support import (
     NEW_KERNEL,
     NEW_PLUGIN_IMAGE,
+    booting,
     forget,
     our_labels,
     steps,
@@ -87,8 +88,9 @@ def test_a_node_that_reboots_in_mid_upgrade_gets_its_own_versions_image_for_its_
 ):
     (behind, moving), key = nodes, cluster.key(NAME)
     cluster.manager.kill()
-    behind.reboot(NEW_KERNEL)
-    cluster.manager.start()
+    with booting(cluster, behind):
+        behind.reboot(NEW_KERNEL)
+        cluster.manager.start()
     eventually(lambda: "plugin-start" in steps(behind))
     assert steps(behind) == ["boot", "load", "plugin-start"]
     assert behind.loaded[key] == image(1, NEW_KERNEL)

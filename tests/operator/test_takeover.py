@@ -12,6 +12,7 @@ from tests.harness.waiting import eventually
 from tests.operator.predecessor import Predecessor
 from tests.operator.support import (
     NEW_IMAGE,
+    booting,
     entries,
     forget,
     plugins,
@@ -110,9 +111,10 @@ def test_an_old_record_without_a_boot_does_not_outlive_a_reboot_and_its_upgrade_
     eventually(lambda: (datetime.now(UTC) - datetime.fromisoformat(loaded)).total_seconds() > 1)
     cluster.edit(moduleLoader=build.loader(NEW_IMAGE, version="v2"))
     forget(rebooted, behind)
-    rebooted.reboot()
 
-    cluster.manager.start()
+    with booting(cluster, rebooted):
+        rebooted.reboot()
+        cluster.manager.start()
     wait_steps(rebooted, "boot", "load", "plugin-start")
     assert rebooted.loaded[old.key] == old.image
     wait_for(cluster, "Progressing", "WaitingForVersionLabel", behind)
