@@ -7,7 +7,7 @@ import yaml
 from kmm.sandbox.nodes.fleet import KERNEL
 from tests.harness import build
 from tests.harness.waiting import eventually
-from tests.operator.support import B, K
+from tests.operator.support import B, K, steps
 
 PRESSURE = [
     {"key": f"node.kubernetes.io/{each}-pressure", "operator": "Exists", "effect": "NoSchedule"}
@@ -60,7 +60,7 @@ class Predecessor:
             self.record(node)
             versioned = {f"{K}{self.m}.version.ready": self.version} if self.version else {}
             self.cluster.label(node, {f"{K}{self.m}.ready": "", **versioned})
-        eventually(lambda: any(run.pod.module == self.key for run in node.plugins()))
+        eventually(lambda: "plugin-start" in steps(node, self.key))
         self.cluster.label(node, {f"{K}{self.m}.{self.role}-ready": ""})
 
     def want(self, node):

@@ -187,7 +187,7 @@ def test_restarting_a_driver_or_evicting_it_by_taint_is_no_violation(cluster, no
     cluster.delete("Pod", driver["metadata"]["name"])
     eventually(lambda: [h.what for h in node.history].count("plugin-start") == 2)
     cluster.taint(node, "broken", "NoExecute")
-    eventually(lambda: not node.plugins())
+    eventually(lambda: [h.what for h in node.history].count("plugin-stop") == 2)
     assert not cluster.fleet.violations
 
 
