@@ -15,6 +15,7 @@ from tests.harness import build
 from tests.harness.cluster import open_cluster
 from tests.harness.objects import Objects
 from tests.harness.waiting import consistently, eventually
+from tests.operator.support import wait_image_found
 
 PREDECESSOR = Path(__file__).with_name("predecessor")
 CRD = "CustomResourceDefinition"
@@ -121,6 +122,7 @@ def test_uninstalling_keeps_the_crds_and_unloads_nothing(plane):
         node = cluster.add_node()
         cluster.create(build.module(moduleLoader=build.loader(), dra=build.dra()))
         cluster.wait_ready()
+        wait_image_found(cluster)
         cluster.wait_quiet()
 
         def running():

@@ -3,7 +3,16 @@
 from kmm import labels
 from tests.harness import build
 from tests.harness.waiting import eventually
-from tests.operator.support import metric, samples, steps, wait_for, workers
+from tests.operator.support import (
+    metric,
+    plugins,
+    samples,
+    steps,
+    wait_counts,
+    wait_for,
+    wait_image_found,
+    workers,
+)
 
 NEW_WORKER = "registry.example.com/kmm-worker:next"
 
@@ -25,10 +34,17 @@ def test_a_settled_cluster_gets_no_write_from_heartbeats_a_restart_or_a_new_rele
     unmapped = build.loader(kernelMappings=[{"literal": "0.1"}])
     cluster.create(build.module("unmapped", moduleLoader=unmapped))
     cluster.wait_ready()
+    cluster.wait_ready("nic")
     cluster.hold_device(nodes[0])
     for node in nodes:
         cluster.cordon(node)
-    cluster.add_node(labels=asked)
+    joining = cluster.add_node(labels=asked)
+    for name, role in (("gpu", "dra"), ("nic", "device-plugin")):
+        eventually(lambda name=name, role=role: cluster.is_ready(joining, name, role))
+    eventually(lambda: [len(plugins(cluster, node)) for node in nodes] == [2, 1])
+    wait_counts(cluster, "dra", 1, 1, 2)
+    wait_counts(cluster, "devicePlugin", 1, 1, 3, "nic")
+    wait_image_found(cluster)
     wait_for(cluster, "Progressing", "WaitingForHolders", nodes[0])
     wait_for(cluster, "Degraded", "NoKernelMapping", name="unmapped")
     eventually(lambda: "Starting" not in cluster.condition("Progressing")["message"])
@@ -48,7 +64,7 @@ def test_a_new_worker_image_replaces_the_workers_that_fail_and_no_other(cluster)
     stalled = cluster.faults.stall_pull(build.IMAGE, node=slow.name)
     cluster.create(build.module(moduleLoader=build.loader()))
     wait_for(cluster, "Degraded", "LoadFailed", failing, "no such host")
-    (pulling,) = workers(cluster, slow)
+    (pulling,) = eventually(lambda: workers(cluster, slow))
 
     cluster.manager.env["RELATED_IMAGE_WORKER"] = NEW_WORKER
     cluster.manager.restart()
@@ -67,6 +83,8 @@ def test_a_failing_node_is_not_announced_again_after_a_restart(cluster):
     cluster.create(build.module("nic", devicePlugin=build.device_plugin()))
     wait_for(cluster, "Degraded", "LoadFailed")
     cluster.wait_ready("nic")
+    wait_counts(cluster, "devicePlugin", 1, 1, 1, "nic")
+    wait_image_found(cluster)
     settled = cluster.wait_quiet(2)
     restart(cluster)
     assert cluster.wait_quiet(2)[len(settled) :] == []

@@ -3,6 +3,7 @@
 from kmm import labels
 from tests.harness import build
 from tests.harness.waiting import consistently, eventually
+from tests.operator.support import wait_counts
 
 
 def test_the_canary_goes_alone_and_then_the_budget_is_used(cluster, gpu):
@@ -37,6 +38,7 @@ def test_the_canary_goes_alone_and_then_the_budget_is_used(cluster, gpu):
         events = cluster.list("Event", namespace, fields=f"involvedObject.name={name}")
         assert {"UpgradeStarted", "Upgraded"} <= {event["reason"] for event in events}
 
+    wait_counts(cluster, "dra", 10, 10, 10)
     writes = cluster.wait_quiet()
     cluster.manager.restart()
     assert cluster.wait_quiet() == writes
