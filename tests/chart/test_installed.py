@@ -7,6 +7,7 @@ from kmm.api.nmc import NMCS
 from kmm.sandbox.nodes.fleet import KERNEL
 from tests.harness import build
 from tests.harness.waiting import eventually
+from tests.operator.support import wait_counts
 
 
 def test_kubectl_get_shows_how_far_each_module_and_node_has_got(cluster):
@@ -15,7 +16,7 @@ def test_kubectl_get_shows_how_far_each_module_and_node_has_got(cluster):
     cluster.create(build.module("nic", moduleLoader=build.loader(modprobe={"moduleName": "nic"})))
     cluster.wait_ready()
     cluster.wait_ready("nic")
-    cluster.wait_quiet(seconds=1)
+    wait_counts(cluster, "dra", 1, 1, 1)
 
     def row(*what):
         """Without the age."""

@@ -14,13 +14,19 @@ def install(cluster, **policy):
     cluster.wait_ready()
 
 
+def revision(cluster):
+    return cluster.get("Module", "gpu")["status"]["rollout"]["revision"]
+
+
 def test_a_paused_rollout_times_out_and_a_resumed_one_is_followed_to_its_end(cluster, admin):
     nodes = cluster.add_nodes(2)
     install(cluster)
     assert "nothing to retry" in admin("rollout", "retry", "gpu", code=1).stderr
     assert admin("rollout", "pause", "gpu").stdout == f"{cluster.key()} paused\n"
     assert "already paused" in admin("rollout", "pause", "gpu").stdout
+    installed = eventually(lambda: revision(cluster))
     cluster.edit(moduleLoader=build.loader(NEXT))
+    eventually(lambda: revision(cluster) != installed)
     eventually(lambda: cluster.condition("Progressing")["reason"] == "Paused")
 
     late = admin("rollout", "status", "gpu", "--timeout", "1ms", code=1)

@@ -50,6 +50,8 @@ def test_deletion_finishes_while_a_loader_pulls_and_after_the_manager_was_down(c
     assert cluster.get("Module", "gpu")["metadata"]["finalizers"] == [THEIRS]
     assert steps(loaded) == ["load", "plugin-start", "plugin-stop", "unload"]
     assert steps(stuck) == []
+    # The DaemonSet's own revisions are left to the garbage collector.
+    eventually(lambda: not cluster.list("ControllerRevision"))
     cluster.wait_quiet(1.5)
     assert cluster.list("DaemonSet") == cluster.list("ControllerRevision") == []
 

@@ -141,6 +141,7 @@ def test_the_daemon_set_follows_edits_recovers_from_drift_and_goes_with_spec_dra
     cluster.delete("DaemonSet", name, propagationPolicy="Foreground")
     eventually(lambda: uids([daemon_set()]) != uids([original]))
     assert daemon_set()["spec"] == wanted
+    eventually(lambda: steps(node)[-1] == "plugin-start")
 
     cluster.edit(dra=None)
     eventually(lambda: "dra" not in cluster.get("Module", "gpu")["status"])

@@ -48,6 +48,7 @@ def test_only_the_users_of_the_device_are_evicted_and_disruption_budgets_hold(
     gpu.release("v2")
     gpu.wait_at(busy, "Draining", user, "disruption budget")
     gpu.wait_condition("Progressing", "True", user, "disruption budget")
+    eventually(lambda: busy.name in gpu.watch.fences[gpu.key])
     assert gpu.watch.fences[gpu.key] == [node.name for node in (*idle, busy)]
     assert running(cluster, "user") == {user}
 

@@ -2,6 +2,7 @@
 
 from kmm import labels
 from tests.harness.waiting import eventually
+from tests.operator.support import wait_counts
 
 
 def test_on_reboot_never_unloads_and_each_node_takes_the_spec_at_its_boot(cluster, gpu):
@@ -14,7 +15,7 @@ def test_on_reboot_never_unloads_and_each_node_takes_the_spec_at_its_boot(cluste
     gpu.wait_until(nodes, ["v2", "v1", "v1", "v2"])
     gpu.wait_condition("Progressing", "True", "WaitingForReboot", "2 nodes")
     eventually(lambda: all(cluster.is_ready(node, role="dra") for node in nodes))
-    assert gpu.read()["status"]["moduleLoader"]["availableNumber"] == 2
+    wait_counts(cluster, "moduleLoader", 4, 4, 2)
 
     cluster.label(deselected, {"example.com/gpu": None})
     eventually(lambda: not cluster.pods(deselected))
@@ -48,7 +49,8 @@ def test_changing_the_strategy_reloads_only_what_the_new_one_calls_for(cluster, 
 
     gpu.release("v3", strategy="Manual")
     gpu.wait_condition("Ready", "False", "WaitingForVersionLabel", "2 nodes")
-    assert "rollout" not in eventually(lambda: cluster.wait_quiet(1) and gpu.read()["status"])
+    eventually(lambda: "rollout" not in gpu.read()["status"])
+    cluster.wait_quiet(1)
     assert [gpu.loads(node) for node in nodes] == [["v1", "v2"]] * 2
     assert [cluster.labels(node)[label] for node in nodes] == ["v2", "v2"]
     assert (gpu.watch.peak(gpu.key), gpu.watch.unfenced) == (1, [])
