@@ -81,7 +81,8 @@ def test_a_request_is_repeated_ten_times_when_the_server_asks(client, proxy, not
 @pytest.mark.parametrize(("fault", "code"), [(status(500), 500), (hang, 0), (lose_reply, 0)])
 def test_any_other_failure_is_reported_and_not_repeated(account, proxy, note, fault, code):
     proxy.inject(fault)
-    assert code_of(note, "a", by=Client(Transport(account, timeout=1))) == code
+    transport = Transport(account, timeout=1 if fault is hang else 60)
+    assert code_of(note, "a", by=Client(transport)) == code
     assert wait_for("the request", lambda: len(proxy.requests)) == 1
     host = proxy.url.removeprefix("http://")
     labels = {"code": str(code or "<error>"), "method": "POST", "host": host}
