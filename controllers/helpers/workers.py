@@ -32,12 +32,17 @@ class Workers:
         try:
             self._client.create(PODS, pod)
         except ApiError as error:
-            name = Key(module.namespace, metadata["name"])
-            namesake = self._client.get(PODS, name) if error.code == 409 else None
-            if namesake is None or _works_for(namesake, module, node):
+            if error.code != 409 or not self._is_anothers(metadata["name"], module, node):
                 raise
             metadata["name"] = worker_name(step.action, node, module, taken=True)
             self._client.create(PODS, pod)
+
+    def _is_anothers(self, name: str, module: Key, node: str) -> bool:
+        """Ask the server, since the cache has only the Pods with our label."""
+        for pod in self._client.list(PODS, module.namespace, fields=f"metadata.name={name}"):
+            worker = pods.as_worker(pod)
+            return worker is None or (worker.entry.key, pod.spec.node_name) != (module, node)
+        return False
 
     def stop(self, step: Stop) -> float | None:
         """Return the seconds to wait first, if it is too early."""
@@ -57,8 +62,3 @@ class Workers:
         remove_finalizers(self._client, PODS, pod, labels.WORKER_FINALIZER)
         if force or pods.awaits_deletion(pod.metadata):
             self._client.delete(PODS, pod, force=force)
-
-
-def _works_for(pod: Pod, module: Key, node: str) -> bool:
-    worker = pods.as_worker(pod)
-    return worker is not None and (worker.entry.key, pod.spec.node_name) == (module, node)

@@ -73,6 +73,7 @@ def test_the_daemon_set_has_the_presets_first_and_then_all_that_the_user_wrote(c
     assert pod["tolerations"] == [
         build.CORDON,
         {"key": K + "upgrading", "operator": "Exists", "effect": "NoSchedule"},
+        {"operator": "Exists", "effect": "NoSchedule"},
     ]
     presets = [
         ("kubelet-plugins", PLUGINS, "DirectoryOrCreate"),

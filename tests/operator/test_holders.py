@@ -74,6 +74,18 @@ def test_a_restart_of_the_driver_waits_for_nobody_but_a_reload_and_a_deletion_do
     assert steps(node) == [*RELEASE, "unload"]
 
 
+def test_a_driver_that_restarts_on_a_tainted_node_comes_back_for_its_holders(cluster, node):
+    hold(cluster, node)
+    cluster.taint(node, "example.com/maintenance")
+    wait_held(cluster, node)
+    cluster.edit(dra={"container": {"image": NEW_PLUGIN_IMAGE}})
+    wait_steps(node, "plugin-stop", "plugin-start")
+
+    forget(node)
+    cluster.delete("Pod", "holder")
+    wait_steps(node, *RELEASE)
+
+
 def test_a_renamed_driver_or_an_added_loader_waits_for_the_holders(cluster):
     node = cluster.add_node()
     cluster.create(build.module(dra=build.dra()))

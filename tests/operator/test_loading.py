@@ -84,6 +84,7 @@ def test_a_load_and_an_unload_leave_the_records_that_vendors_read(cluster):
     assert notes[K + "modules-order"] == "softdep gpu pre: mid\nsoftdep mid pre: core\n"
     assert notes[K + "worker-hash"]
     assert (spec["nodeName"], spec["restartPolicy"]) == (node.name, "OnFailure")
+    assert spec["terminationGracePeriodSeconds"] == 600
     assert spec["imagePullSecrets"] == [{"name": "pull"}]
     assert {each["key"] for each in spec["tolerations"]} >= {
         build.CORDON["key"],

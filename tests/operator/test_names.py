@@ -23,6 +23,14 @@ def test_the_same_module_name_in_two_namespaces_is_two_modules(cluster):
     assert cluster.get("DeviceClass", build.DRIVER)
 
 
+def test_somebody_elses_pod_with_a_workers_name_is_worked_around(cluster):
+    node = cluster.add_node()
+    foreign = cluster.create(build.pod(f"kmm-worker-{node.name}-gpu"))["metadata"]
+    cluster.create(build.module(moduleLoader=build.loader()))
+    eventually(lambda: cluster.is_ready(node))
+    assert cluster.get("Pod", foreign["name"])["metadata"]["uid"] == foreign["uid"]
+
+
 def test_the_longest_names_and_ambiguous_ones_work(cluster):
     longest = "m" * (41 - len(cluster.namespace))
     stem = ".".join([cluster.namespace.ljust(60, "n"), *["n" * 60] * 3]).ljust(252, "n")

@@ -118,6 +118,14 @@ def test_a_wait_for_others_gives_the_time_back():
     assert step(at("Reloading", 599), stuck(State.TAINTED)).nodes[0].started_at == NOW
 
 
+def test_the_time_given_back_makes_no_later_pod_evictable():
+    (reloading,) = step(at("Draining"), waiting(fenced=True)).nodes
+    later = NOW + timedelta(seconds=300)
+    held = {"a": stuck(State.WAITING_FOR_HOLDERS)}
+    (upgrade,) = advance(Rollout("new", "1", nodes=(reloading,)), POLICY, held, later).nodes
+    assert (upgrade.fenced_at, upgrade.started_at) == (NOW, later)
+
+
 def test_a_relapse_starts_the_healthy_time_again():
     assert step(at("Verifying", 20, healthy_since=ago(9)), stuck()).nodes[0].healthy_since is None
 
