@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import suppress
+from selectors import EVENT_READ, DefaultSelector
 from typing import Generic
 
 import msgspec
@@ -24,6 +25,8 @@ RESTARTS = Counter("informer_watch_restarts", "Watches that ended, by cause", ["
 SILENCE_SECONDS = 70.0
 UNSERVED_SECONDS = 10.0
 RESYNC_SECONDS = 10 * 3600
+GATHER_SECONDS = 0.05
+"""A thread that has caught up lets this much gather: waking costs more than a change does."""
 
 
 class _Event(msgspec.Struct):
@@ -178,7 +181,8 @@ class Reflector(Generic[T]):
         try:
             pending: list[bytes] = []
             # A dropped or silent connection ends the watch like a clean close.
-            with suppress(urllib3.exceptions.HTTPError):
+            with suppress(urllib3.exceptions.HTTPError), DefaultSelector() as unread:
+                unread.register(stream, EVENT_READ)
                 for chunk in () if self._stopped.is_set() else stream.stream(None):
                     *ends, rest = chunk.split(b"\n")
                     for end in ends:
@@ -186,6 +190,8 @@ class Reflector(Generic[T]):
                         pending.clear()
                     if rest:
                         pending.append(rest)
+                    elif not unread.select(0):
+                        time.sleep(GATHER_SECONDS)
         finally:
             self._stream = None
             stream.close()

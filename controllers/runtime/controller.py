@@ -13,6 +13,7 @@ from typing import Any, Generic, Protocol
 import structlog
 from prometheus_client import Counter, Gauge, Histogram
 
+from informers.reflector import GATHER_SECONDS
 from informers.resource import Key, T
 from informers.store import Store
 from informers.transport import ApiError
@@ -111,6 +112,8 @@ class Controller(Generic[K]):
                     self.queue.add_after(key, watch.delay)
                 else:
                     self.queue.add(key, watch.lane(new or old))
+            if self._changes.empty():
+                time.sleep(GATHER_SECONDS)
 
     def _subscribe(self, watch: Watch[Any, K]) -> None:
         watch.store.subscribe(lambda old, new: self._changes.put((watch, old, new)))
