@@ -55,7 +55,8 @@ class Workers:
             age = datetime.now(UTC) - datetime.fromisoformat(pod.metadata.creation_timestamp)
             if 0 <= age.total_seconds() < RETRY_SECONDS:
                 return RETRY_SECONDS - age.total_seconds()
-        self.drop(pod)
+        # The kubelet takes seconds to confirm the exit, and the next worker needs the name.
+        self.drop(pod, force=step.worker.succeeded and not pod.metadata.deleting)
         return None
 
     def drop(self, pod: Pod, *, force: bool = False) -> None:

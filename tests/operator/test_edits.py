@@ -128,3 +128,13 @@ def test_going_back_to_an_earlier_spec_works_whatever_text_it_holds(cluster):
         cluster.edit(moduleLoader=build.loader(image))
         cluster.wait_ready()
         assert node.loaded[cluster.key()] == image
+
+
+def test_a_reload_does_not_wait_for_the_kubelet_to_clean_up_after_each_worker(cluster):
+    node = cluster.add_node()
+    with cluster.faults.slow_clean_up():
+        cluster.create(build.module(moduleLoader=build.loader()))
+        wait_steps(node, "load")
+        cluster.edit(moduleLoader={"container": {"modprobe": {"parameters": ["debug=1"]}}})
+        wait_steps(node, "load", "unload", "load")
+        eventually(lambda: cluster.is_ready(node) and not workers(cluster))

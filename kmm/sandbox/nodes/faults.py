@@ -7,7 +7,16 @@ from fnmatch import fnmatchcase
 from typing import Literal, Self
 
 Kind = Literal[
-    "missing", "pull", "stall", "load", "unload", "hold", "slow-stop", "unready", "devices"
+    "missing",
+    "pull",
+    "stall",
+    "load",
+    "unload",
+    "hold",
+    "clean-up",
+    "slow-stop",
+    "unready",
+    "devices",
 ]
 
 
@@ -65,6 +74,10 @@ class Faults:
     def hold_worker(self, action: str = "*", node: str = "*") -> Fault:
         """Workers of that action (Load, Unload or Pull) that have not started stay Pending."""
         return self._add("hold", action, node)
+
+    def slow_clean_up(self, node: str = "*") -> Fault:
+        """A Pod whose containers have succeeded stays Running, also when it is deleted."""
+        return self._add("clean-up", "*", node)
 
     def slow_plugin_stop(
         self, image: str = "*", node: str = "*", seconds: float = math.inf

@@ -60,7 +60,7 @@ class Kubelet:
 
     def _is_settled(self, run: PodRun) -> bool:
         if run.finished:
-            return not run.prepared_by
+            return not run.prepared_by and run.reported.get("phase") == run.phase()
         ends_by_itself = self._programs.hooks or run.pod.metadata.deleting
         return all(container.running for container in run.main) and not ends_by_itself
 
@@ -158,6 +158,13 @@ class Kubelet:
 
     def _report(self, pod: Pod, run: PodRun | None) -> None:
         if run and (status := run.status()) != run.reported:
+            if status["phase"] == "Succeeded" and pod.spec.restart_policy != "Always":
+                # A kubelet reports the exit first, and the phase once it has cleaned up.
+                if (exited := status | {"phase": "Running"}) != run.reported:
+                    self._write_status(run, exited)
+                    return
+                if self._faults.find("clean-up", self._machine.name, pod.image):
+                    return
             self._write_status(run, status)
         over = run is None or run.phase() in ("Succeeded", "Failed")
         if over and pod.metadata.deletion_grace_period_seconds:
