@@ -6,7 +6,7 @@ import msgspec
 
 from informers.resource import Key
 from kmm import labels
-from kmm.api.core import Json, Toleration
+from kmm.api.core import Json
 from kmm.api.module import DRA, ModuleSpec, Plugin, PluginContainer
 from kmm.rules import names, taints
 
@@ -19,7 +19,6 @@ _HEALTH_PORT = 51515
 @dataclass(frozen=True)
 class _Presets:
     host_paths: dict[str, tuple[str, str]]
-    tolerations: tuple[Toleration, ...] = ()
     env: list[Json] = field(default_factory=list)
     container: Json = field(default_factory=dict)
     pod: Json = field(default_factory=dict)
@@ -35,8 +34,6 @@ _PRESETS: dict[labels.Role, _Presets] = {
             "kubelet-plugins-registry": (_REGISTRY, "Directory"),
             "cdi": (_CDI, "DirectoryOrCreate"),
         },
-        # Its labels keep it off a tainted node, unless holders there need it back after a restart.
-        tolerations=(taints.NO_SCHEDULE,),
         env=[
             {"name": "NODE_NAME", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}},
             {"name": "POD_UID", "valueFrom": {"fieldRef": {"fieldPath": "metadata.uid"}}},
@@ -65,8 +62,12 @@ def daemon_set(module: Key, spec: ModuleSpec, plugin: Plugin, version: str) -> J
     presets = _PRESETS[role]
     marks = {labels.MODULE_NAME: module.name, labels.ROLE: role}
     node_selector = {labels.plugin_target(*module, role): ""}
+    tolerations = [*spec.tolerations, taints.FENCE]
     if spec.module_loader:
         node_selector[labels.ready(*module)] = ""
+        if role == "dra":
+            # A tainted node is ready only for its holders, who need the driver after a restart.
+            tolerations.append(taints.NO_SCHEDULE)
     schedule = labels.version_schedule_pod(*module)
 
     container = _container(role, plugin.container) | presets.container
@@ -81,7 +82,7 @@ def daemon_set(module: Key, spec: ModuleSpec, plugin: Plugin, version: str) -> J
         "containers": [container],
         "volumes": [*volumes, *plugin.volumes],
         "nodeSelector": node_selector,
-        "tolerations": msgspec.to_builtins([*spec.tolerations, taints.FENCE, *presets.tolerations]),
+        "tolerations": msgspec.to_builtins(tolerations),
         "priorityClassName": "system-node-critical",
         **presets.pod,
     }

@@ -15,7 +15,7 @@ from informers.resource import Key
 from kmm import labels
 from kmm.api.core import DAEMON_SETS, DaemonSet, Json
 from kmm.api.module import DRA, MODULES, Counts, Module
-from kmm.rules import plugins, pods
+from kmm.rules import plugins, pods, taints
 from kmm.rules.conditions import Finding
 from kmm.rules.intent import Intent
 from kmm.rules.plugins import Needed
@@ -113,6 +113,9 @@ class PluginReconciler:
             if driver != needed.plugin.driver_name and (claims := cluster.claims_for[driver]):
                 held = some(claim.metadata.key for claim in claims)
                 return Finding(State.WAITING_FOR_HOLDERS, f"{driver} stays for the claims {held}")
+            if not intent.spec.module_loader and (stranded := self._stranded(intent, driver)):
+                message = f"a taint would keep {driver} from its holders on {some(stranded)}"
+                return Finding(State.WAITING_FOR_HOLDERS, message)
         nodes = plugins.unprepared(
             intent,
             needed,
@@ -122,6 +125,15 @@ class PluginReconciler:
         )
         message = f"the DaemonSet waits for the labels of {some(nodes)}"
         return Finding("LabellingNodes", message) if nodes else None
+
+    def _stranded(self, intent: Intent, driver: str) -> list[str]:
+        """Name the nodes with holders where the driver, once stopped, could not start again."""
+        held = {name for claim in self._cluster.claims_for[driver] for name in claim.nodes}
+        return [
+            node.metadata.name
+            for node in filter(None, (self._cluster.nodes.get(Key("", name)) for name in held))
+            if any(map(taints.bars_plugins, taints.untolerated(node, intent.spec.tolerations)))
+        ]
 
     def _write_status(self, intent: Intent, module: Module) -> None:
         sets = self._sets(intent.key)

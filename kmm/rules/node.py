@@ -116,13 +116,7 @@ class _Decision:
         steady = verdict.selected and not verdict.leaving and not busy
         self.ready = steady and bool(verdict.loaded and verdict.wanted) and not self.blocking
         version = verdict.loaded.version if self.ready and verdict.loaded else ""
-        # Without a loader, a taint keeps a plugin from coming, and stops none that has come.
-        admitted = (
-            not self.taints
-            or bool(view.plugins)
-            or serves_here(intent.key, self.node.metadata.labels)
-        )
-        supported = steady and admitted and all(each.loaded for each in view.missing)
+        supported = steady and all(each.loaded for each in view.missing)
         self.may_run = intent.role is not None and (self.ready if self.has_loader else supported)
         self.strangers = [
             pod

@@ -38,6 +38,11 @@ def evicts_plugins(taint: Taint) -> bool:
     return taint.effect == "NoExecute" and taint.key not in _DAEMON_SETS_STAY
 
 
+def bars_plugins(taint: Taint) -> bool:
+    """Whether it lets a plugin run on, but not start again. Kubernetes' own are no lasting bar."""
+    return taint.effect == "NoSchedule" and not taint.key.startswith("node.kubernetes.io/")
+
+
 def describe(taint: Taint) -> str:
     return f"{taint.key}{'=' if taint.value else ''}{taint.value}:{taint.effect}"
 

@@ -11,6 +11,7 @@ from tests.operator.support import (
     forget,
     plugins,
     steps,
+    wait_counts,
     wait_deleted,
     wait_for,
     wait_steps,
@@ -84,6 +85,21 @@ def test_a_driver_that_restarts_on_a_tainted_node_comes_back_for_its_holders(clu
     forget(node)
     cluster.delete("Pod", "holder")
     wait_steps(node, *RELEASE)
+
+
+def test_without_a_loader_a_restart_waits_for_the_holders_on_a_tainted_node(cluster):
+    node = cluster.add_node()
+    cluster.create(build.module(dra=build.dra()))
+    cluster.wait_ready()
+    hold(cluster, node)
+    cluster.taint(node, "example.com/maintenance")
+    wait_counts(cluster, "dra", 0, 0, 0)
+
+    cluster.edit(dra={"container": {"image": NEW_PLUGIN_IMAGE}})
+    wait_for(cluster, "Progressing", "WaitingForHolders", "taint", node)
+    assert steps(node) == []
+    cluster.edit(tolerations=[{"key": "example.com/maintenance", "operator": "Exists"}])
+    wait_steps(node, "plugin-stop", "plugin-start")
 
 
 def test_a_renamed_driver_or_an_added_loader_waits_for_the_holders(cluster):

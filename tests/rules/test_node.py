@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from informers.resource import Key, Meta
 from kmm import labels
-from kmm.api.core import Node, NodeInfo, NodeSpec, NodeStatus, Pod, PodStatus, Readiness, Taint
+from kmm.api.core import Node, NodeInfo, NodeStatus, Pod, PodStatus, Readiness
 from kmm.api.module import Module, ModuleSpec
 from kmm.api.nmc import NmcSpec, NmcStatus, NodeModulesConfig
 from kmm.api.rollout import UpgradePolicy
@@ -167,11 +167,3 @@ def test_a_driver_goes_on_serving_under_a_dependent_that_never_unloads(strategy,
     assert [(site.verdict(key).labels, site.verdict(key).steps) for key in intents] == [
         ({}, [])
     ] * 3
-
-
-@pytest.mark.parametrize("served", [False, True])
-def test_without_a_loader_a_taint_neither_starts_nor_stops_a_plugin(served):
-    marks = [labels.plugin_target(*KEY, "dra")] if served else []
-    tainted = replace(node(*marks), spec=NodeSpec((Taint("reserved", "NoSchedule"),)))
-    verdict = decide(intent_of("gpu", dra=build.dra()), View(tainted))
-    assert (verdict.state, verdict.labels) == (State.TAINTED, {})
