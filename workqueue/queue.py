@@ -13,6 +13,7 @@ import threading
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
+from math import inf
 from typing import Generic, TypeVar
 
 from workqueue import metrics
@@ -60,15 +61,15 @@ class WorkQueue(Generic[K]):
             deadline = self._now() + seconds
             if seconds <= 0:
                 self.add(key)
-            elif deadline < self._deadlines.get(key, float("inf")):
+            elif deadline < self._deadlines.get(key, inf):
                 self._deadlines[key] = deadline
                 heapq.heappush(self._timers, (deadline, next(self._tiebreak), key))
                 self._changed.notify()
 
-    def retry(self, key: K) -> None:
-        """Add the key after its back-off."""
+    def retry(self, key: K, at_most: float = inf) -> None:
+        """Add the key after its back-off, or after so many seconds if that is sooner."""
         with self._changed:
-            self.add_after(key, self._limiter.delay(key, self._now()))
+            self.add_after(key, self._limiter.delay(key, self._now(), at_most))
 
     def forget(self, key: K) -> None:
         """Start the key's back-off over."""

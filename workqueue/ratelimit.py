@@ -1,6 +1,7 @@
 """How long a failed key waits before its next try."""
 
 from collections.abc import Hashable
+from math import inf
 
 BASE_SECONDS = 0.005
 MAX_SECONDS = 1000.0
@@ -13,14 +14,17 @@ class RetryLimiter:
 
     def __init__(self) -> None:
         self._failures: dict[Hashable, int] = {}
-        self._next_token = float("-inf")
+        self._next_token = -inf
 
-    def delay(self, key: Hashable, now: float) -> float:
+    def delay(self, key: Hashable, now: float, at_most: float = inf) -> float:
         failures = self._failures.get(key, 0)
         self._failures[key] = failures + 1
         token = max(self._next_token, now - (BURST - 1) / RATE)
-        self._next_token = token + 1 / RATE
-        return max(min(BASE_SECONDS * (1 << min(failures, 32)), MAX_SECONDS), token - now)
+        # A key that will not wait for its token takes none, or the debt would grow for ever.
+        if token - now <= at_most:
+            self._next_token = token + 1 / RATE
+        own = min(BASE_SECONDS * (1 << min(failures, 32)), MAX_SECONDS)
+        return min(max(own, token - now), at_most)
 
     def forget(self, key: Hashable) -> None:
         self._failures.pop(key, None)

@@ -14,7 +14,7 @@ from informers.client import Client
 from informers.resource import Key
 from kmm import labels
 from kmm.api.core import DAEMON_SETS, DaemonSet, Json
-from kmm.api.module import DRA, MODULES, Counts, Module
+from kmm.api.module import DRA, MODULES, Counts, Module, Plugin
 from kmm.rules import plugins, pods, taints
 from kmm.rules.conditions import Finding
 from kmm.rules.intent import Intent
@@ -91,6 +91,15 @@ class PluginReconciler:
         if not (existing and daemonset_writes.is_as_written(existing, desired, owner)):
             if obstacle := self._obstacle(intent, needed, desired):
                 return obstacle
+            if existing and (stranded := self._stranded(intent, needed.plugin)):
+                # New Pods get the new template, and no running one is restarted for it.
+                held = desired | {
+                    "spec": desired["spec"] | {"updateStrategy": {"type": "OnDelete"}}
+                }
+                if not daemonset_writes.is_as_written(existing, held, owner):
+                    daemonset_writes.update(self._client, existing, held, owner)
+                message = f"a taint would keep the driver from its holders on {some(stranded)}"
+                return Finding(State.WAITING_FOR_HOLDERS, message)
             if existing:
                 existing = daemonset_writes.update(self._client, existing, desired, owner)
             else:
@@ -113,9 +122,6 @@ class PluginReconciler:
             if driver != needed.plugin.driver_name and (claims := cluster.claims_for[driver]):
                 held = some(claim.metadata.key for claim in claims)
                 return Finding(State.WAITING_FOR_HOLDERS, f"{driver} stays for the claims {held}")
-            if not intent.spec.module_loader and (stranded := self._stranded(intent, driver)):
-                message = f"a taint would keep {driver} from its holders on {some(stranded)}"
-                return Finding(State.WAITING_FOR_HOLDERS, message)
         nodes = plugins.unprepared(
             intent,
             needed,
@@ -126,9 +132,12 @@ class PluginReconciler:
         message = f"the DaemonSet waits for the labels of {some(nodes)}"
         return Finding("LabellingNodes", message) if nodes else None
 
-    def _stranded(self, intent: Intent, driver: str) -> list[str]:
-        """Name the nodes with holders where the driver, once stopped, could not start again."""
-        held = {name for claim in self._cluster.claims_for[driver] for name in claim.nodes}
+    def _stranded(self, intent: Intent, plugin: Plugin) -> list[str]:
+        """Name the nodes with holders where a DRA driver, once stopped, could not start again."""
+        if intent.spec.module_loader or not isinstance(plugin, DRA):
+            return []
+        claims = self._cluster.claims_for[plugin.driver_name]
+        held = {name for claim in claims for name in claim.nodes}
         return [
             node.metadata.name
             for node in filter(None, (self._cluster.nodes.get(Key("", name)) for name in held))

@@ -147,10 +147,10 @@ class Controller(Generic[K]):
         if isinstance(error, TerminalError):
             TERMINAL.labels(self.name).inc()
             self.queue.forget(key)
+        elif isinstance(error, PartialError):
+            self.queue.retry(key, at_most=error.again)
         else:
             self.queue.retry(key)
-        if isinstance(error, PartialError):
-            self.queue.add_after(key, error.again)
         # A conflict means that the cache is behind, which is routine.
         if self._stopping or all(isinstance(c, ApiError) and c.code == 409 for c in causes):
             log.debug("trying again", error="; ".join(map(str, causes)))

@@ -51,7 +51,8 @@ def is_called_off(
 ) -> bool:
     """Whether to leave the node as it is. Once its reload has begun, little stops that."""
     due = may_start(rollout, policy) and verdict.turn == "pending"
-    return not verdict.selected or (upgrade.started_at is None and not due)
+    pinned = verdict.state is State.WAITING_FOR_REBOOT  # By a dependent that never unloads.
+    return not verdict.selected or pinned or (upgrade.started_at is None and not due)
 
 
 def restarted(module: Module, revision: str) -> Rollout:

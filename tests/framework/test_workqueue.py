@@ -175,3 +175,10 @@ def test_a_watch_backs_off_to_30_s_and_starts_over_after_two_quiet_minutes():
     backoff = Backoff()
     for now, least in [*enumerate((0.8, 1.6, 3.2, 6.4, 12.8, 25.6, 30, 30)), (128, 0.8)]:
         assert least <= backoff.next(now) < 2 * least
+
+
+def test_keys_that_cannot_wait_for_the_bucket_leave_no_debt_to_others():
+    limiter = RetryLimiter()
+    for now in range(0, 3600, 60):
+        assert max(limiter.delay(key, now, at_most=60) for key in range(1000)) == 60
+    assert limiter.delay("another", 3600) < 1

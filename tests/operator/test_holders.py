@@ -97,7 +97,11 @@ def test_without_a_loader_a_restart_waits_for_the_holders_on_a_tainted_node(clus
 
     cluster.edit(dra={"container": {"image": NEW_PLUGIN_IMAGE}})
     wait_for(cluster, "Progressing", "WaitingForHolders", "taint", node)
+    newcomer = cluster.add_node()
+    eventually(lambda: cluster.is_ready(newcomer, role="dra"))
+    assert plugins(cluster, newcomer)[0]["spec"]["containers"][0]["image"] == NEW_PLUGIN_IMAGE
     assert steps(node) == []
+
     cluster.edit(tolerations=[{"key": "example.com/maintenance", "operator": "Exists"}])
     wait_steps(node, "plugin-stop", "plugin-start")
 

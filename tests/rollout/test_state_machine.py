@@ -63,6 +63,7 @@ STEPS = {
     "a fenced, empty node reloads": (at("Draining"), waiting(fenced=True), "Reloading"),
     "a cordon calls a drain off": (at("Draining"), waiting(turn="skipped", fenced=True), "Done"),
     "a deselected node is let go": (at("Reloading", 1), Observation(Verdict()), "Done"),
+    "and one that cannot unload": (at("Reloading", 1), stuck(State.WAITING_FOR_REBOOT), "Done"),
     "the old driver is no success": (at("Reloading", 1), healthy(OLD), "Reloading"),
     "nor is a node that is down": (at("Reloading", 1), healthy(up=False), "Reloading"),
     "nor are fewer devices": (at("Reloading", 1, devices=2), healthy(devices=1), "Reloading"),
