@@ -105,10 +105,13 @@ def test_a_bookmark_moves_the_version_on_and_wakes_nobody(proxy, admin, note, wa
     proxy.inject(end_soon, is_watch)
     heard = changes(watch(labels="chosen").store)
     unseen = int(note("other").metadata.resource_version)
-    wait_for(
-        "a watch from the bookmark",
-        lambda: proxy.seen(lambda r: r.is_watch and int(r.query["resourceVersion"]) >= unseen),
-    )
+
+    def resumed():
+        # The server sends a bookmark only for a change that came after the watch began.
+        note("", generateName="other-")
+        return proxy.seen(lambda r: r.is_watch and int(r.query["resourceVersion"]) >= unseen)
+
+    wait_for("a watch from the bookmark", resumed)
     assert (heard, len(lists(proxy))) == ([], 1)
 
 

@@ -93,7 +93,7 @@ def test_without_a_loader_a_restart_waits_for_the_holders_on_a_tainted_node(clus
     cluster.wait_ready()
     hold(cluster, node)
     cluster.taint(node, "example.com/maintenance")
-    wait_counts(cluster, "dra", 0, 0, 0)
+    wait_counts(cluster, "dra", 0, 0, 1)
 
     cluster.edit(dra={"container": {"image": NEW_PLUGIN_IMAGE}})
     wait_for(cluster, "Progressing", "WaitingForHolders", "taint", node)
