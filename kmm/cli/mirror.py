@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from controllers.helpers.cluster import Cluster
@@ -79,21 +79,28 @@ class Mirror:
         """Yield now, and again after each change, until the time-out if there is one."""
         deadline = time.monotonic() + (timeout or math.inf)
         yield
+        with self._watching() as changed:
+            busy = 0.0
+            while time.monotonic() < deadline:
+                # In a large cluster a look is slow. Resting as long again leaves the watches room.
+                time.sleep(max(PAUSE_SECONDS, busy))
+                changed.wait(min(QUIET_SECONDS, max(0, deadline - time.monotonic())))
+                changed.clear()
+                began = time.monotonic()
+                yield
+                busy = time.monotonic() - began
+
+    @contextmanager
+    def _watching(self) -> Iterator[threading.Event]:
         changed = threading.Event()
-        for store, namespace in self.scopes.items():
-            if namespace is not None:
-                store.subscribe(lambda old, new: changed.set())
-                reflector = Reflector(self.client, store, namespace=namespace)
-                threading.Thread(target=reflector.run, daemon=True).start()
-        busy = 0.0
-        while time.monotonic() < deadline:
-            # In a large cluster a look is slow. Resting as long again leaves the watches room.
-            time.sleep(max(PAUSE_SECONDS, busy))
-            changed.wait(min(QUIET_SECONDS, max(0, deadline - time.monotonic())))
-            changed.clear()
-            began = time.monotonic()
-            yield
-            busy = time.monotonic() - began
+        with ExitStack() as watches:
+            for store, namespace in self.scopes.items():
+                if namespace is not None:
+                    store.subscribe(lambda old, new: changed.set())
+                    reflector = Reflector(self.client, store, namespace=namespace)
+                    threading.Thread(target=reflector.run, daemon=True).start()
+                    watches.callback(reflector.stop)
+            yield changed
 
     def sites(self, key: Key) -> list[Site]:
         """Return the nodes that a Module selects or has something on, by name."""
