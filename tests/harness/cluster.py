@@ -126,7 +126,9 @@ class Cluster(Objects):
         return next((c for c in status.get("conditions", ()) if c["type"] == kind), {})
 
     def wait_ready(self, name="gpu", timeout=60):
-        eventually(lambda: self.condition("Ready", name)["status"] == "True", timeout)
+        # A manager that has yet to hear of the nodes would call the Module Ready too.
+        reason = "AllNodesReady" if self.fleet.nodes else "NoEligibleNodes"
+        eventually(lambda: self.condition("Ready", name)["reason"] == reason, timeout)
 
     def pods(self, node=None, labels=""):
         return self.list("Pod", labels=labels, fields=f"spec.nodeName={node}" if node else "")
