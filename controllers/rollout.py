@@ -46,7 +46,9 @@ class RolloutReconciler:
         self._leading_since: datetime | None = None
 
     def watches(self) -> Iterable[Watch[Any, Key]]:
-        return intent_watches(self._cluster)
+        # A write whose reply was lost must not leave a fenced node to wait out the back-off.
+        stepped = Watch(self._cluster.modules, _stepped, delay=STEP_SECONDS)
+        return [*intent_watches(self._cluster), stepped]
 
     def reconcile(self, key: Key) -> float | None:
         intent = self._cluster.intent(key)
@@ -159,6 +161,10 @@ class RolloutReconciler:
                     self._events.record(
                         NODES, node, kind, reason, f"{module.metadata.key}: {message}"
                     )
+
+
+def _stepped(old: Module | None, new: Module | None) -> list[Key]:
+    return [new.metadata.key] if old and new and old.status.rollout != new.status.rollout else []
 
 
 def _now() -> datetime:
