@@ -195,14 +195,14 @@ def test_deselection_and_deletion_stop_the_plugin_before_they_unload(cluster):
     with cluster.faults.slow_plugin_stop():
         cluster.label(deselected, dict.fromkeys(build.SELECTOR))
         wait_for(cluster, "Progressing", "StoppingPlugin", deselected)
-        assert workers(cluster) == []
+        assert workers(cluster, deselected, "Unload") == []
     wait_steps(deselected, *life)
     eventually(lambda: not our_labels(cluster, deselected))
 
     with cluster.faults.slow_plugin_stop():
         cluster.delete("Module", "gpu")
         wait_for(cluster, "Progressing", "StoppingPlugin", kept)
-        assert workers(cluster) == []
+        assert workers(cluster, kept, "Unload") == []
         assert cluster.get("Module", "gpu")["metadata"]["finalizers"] == [K + "module-finalizer"]
     wait_deleted(cluster)
     assert steps(kept) == list(life)
