@@ -15,7 +15,7 @@ import urllib3
 from kmm.sandbox import SandboxError, audit
 from kmm.sandbox.binaries import KUBERNETES_VERSION, program
 from kmm.sandbox.pki import Authority
-from kmm.sandbox.processes import Workspace, free_port, wait_for
+from kmm.sandbox.processes import Workspace, wait_for
 
 Flags = Mapping[str, object]
 
@@ -51,12 +51,12 @@ class ControlPlane:
         self.version = version
         self.workspace = Workspace()
         self.authority = Authority()
-        self.port = free_port()
+        self.port = self.workspace.reserve_port()
         self.url = f"https://127.0.0.1:{self.port}"
         self.audit = audit.AuditLog(self._write("audit.log", b""))
         self.ca_file = self._write("ca.crt", self.authority.certificate)
         self._api_server_flags = api_server_flags or {}
-        self._etcd_url = f"http://127.0.0.1:{free_port()}"
+        self._etcd_url = f"http://127.0.0.1:{self.workspace.reserve_port()}"
         self._running: dict[str, subprocess.Popen[bytes]] = {}
 
         hosts = ("127.0.0.1", "localhost", *_SERVICE_HOSTS, *extra_hosts)
@@ -74,7 +74,7 @@ class ControlPlane:
 
     def __enter__(self) -> Self:
         try:
-            peer = f"http://127.0.0.1:{free_port()}"
+            peer = f"http://127.0.0.1:{self.workspace.reserve_port()}"
             etcd = {
                 "data-dir": "etcd",
                 "listen-client-urls": self._etcd_url,

@@ -16,7 +16,7 @@ from informers.transport import Transport, credentials
 from kmm.api.core import CONFIG_MAPS
 from kmm.sandbox import SandboxError, shipped
 from kmm.sandbox.controlplane import ControlPlane
-from kmm.sandbox.processes import free_port, wait_for
+from kmm.sandbox.processes import wait_for
 
 NAMESPACE = "kmm-operator-system"
 ACCOUNT = "kmm-operator-controller"
@@ -47,8 +47,8 @@ class Manager:
         self.kubeconfig = kubeconfig
         self.config = dict(config or {})
         self.env: dict[str, str] = {}
-        self.health_address = f"127.0.0.1:{free_port()}"
-        self.metrics_address = f"127.0.0.1:{free_port()}"
+        self.health_address = f"127.0.0.1:{plane.workspace.reserve_port()}"
+        self.metrics_address = f"127.0.0.1:{plane.workspace.reserve_port()}"
         self.process: subprocess.Popen[bytes] | None = None
         self.name = f"manager-{os.urandom(4).hex()}"
         self.log = plane.workspace.log(self.name)

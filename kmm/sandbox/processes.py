@@ -1,6 +1,5 @@
 """Child processes and scratch files that cannot outlive this process."""
 
-import random
 import socket
 import subprocess
 import tempfile
@@ -24,6 +23,7 @@ class Workspace:
     def __init__(self) -> None:
         self.path = Path(tempfile.mkdtemp(prefix="kmm-sandbox-"))
         self._children: list[subprocess.Popen[bytes]] = []
+        self._reserved: list[socket.socket] = []
         # It only keeps the group in being while the other members come and go.
         self._leader = subprocess.Popen(["cat"], stdin=subprocess.PIPE, process_group=0)
         script = 'trap "" HUP TERM; read -r _; kill -s KILL -- "-$1" 2>/dev/null; rm -rf -- "$2"'
@@ -50,6 +50,14 @@ class Workspace:
         self._children.append(child)
         return child
 
+    def reserve_port(self) -> int:
+        """Return a loopback port that Linux gives to nobody else, before or between its servers."""
+        self._reserved.append(holder := socket.socket())
+        holder.bind(("127.0.0.1", 0))
+        # The holder never listens, so a server that sets this too may share the port.
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        return int(holder.getsockname()[1])
+
     def log(self, name: str) -> Path:
         return self.path / f"{name}.log"
 
@@ -60,24 +68,11 @@ class Workspace:
         for child in reversed(self._children):
             child.kill()
             child.wait()
+        for holder in self._reserved:
+            holder.close()
         if self._guard.returncode is None:
             self._guard.communicate(b"\n")
             self._leader.communicate()
-
-
-def free_port() -> int:
-    """Return an unused loopback port.
-
-    It lies below the ephemeral range, so no outgoing connection takes it during a restart.
-    """
-    while True:
-        port = random.SystemRandom().randrange(10000, 32768)
-        with socket.socket() as probe:
-            try:
-                probe.bind(("127.0.0.1", port))
-            except OSError:
-                continue
-        return port
 
 
 def wait_for(what: str, check: Callable[[], T | None], timeout: float = 120) -> T:

@@ -7,14 +7,15 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import urllib3
 
 from kmm.sandbox.binaries import install
-from kmm.sandbox.processes import Workspace, free_port
+from kmm.sandbox.processes import Workspace
 from tests.harness.waiting import eventually
 
 
 @contextmanager
 def running(config, rules):
     """Run a real Prometheus on loopback. Yields a function that calls its API."""
-    workspace, address = Workspace(), f"127.0.0.1:{free_port()}"
+    workspace = Workspace()
+    address = f"127.0.0.1:{workspace.reserve_port()}"
     try:
         (workspace.path / "rules.json").write_text(json.dumps(rules))
         config = config | {"rule_files": ["rules.json"]}

@@ -4,7 +4,7 @@ import json
 import os
 import socket
 
-from kmm.sandbox.processes import free_port, wait_for
+from kmm.sandbox.processes import wait_for
 from tests.e2e.vm import HERE, debian, run
 
 PROJECT = HERE.parents[1]
@@ -58,7 +58,7 @@ def build_all(kernel):
 
 def serve(workspace, images):
     """Start a registry that holds `images`, and return its port."""
-    port = free_port()
+    port = workspace.reserve_port()
     config = workspace.path / "registry.json"
     storage = {"filesystem": {"rootdirectory": str(workspace.path / "registry")}}
     http = {"addr": f"127.0.0.1:{port}"}
