@@ -124,13 +124,8 @@ def api_server_restart(life):
         unready.end()
         restarted.set()
 
-    def is_due(request):
-        # An outage any earlier would use up the deadline before the bad driver has been tried.
-        tried = any(each.what == "load-failed" for each in life.cluster.fleet.history())
-        return is_change(request) and (tried or life.phase != "rollback") and next(number) == 5
-
     number = itertools.count(1)
-    life.proxy.inject(restart, is_due)
+    life.proxy.inject(restart, lambda request: is_change(request) and next(number) == 5)
     yield
     assert restarted.is_set()
 

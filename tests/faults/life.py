@@ -11,6 +11,7 @@ from tests.harness import build
 from tests.harness.cluster import open_cluster
 from tests.harness.proxy import Proxy
 from tests.harness.waiting import eventually
+from tests.operator.support import LONG_AGO, miss_deadline
 
 FIRST, GOOD, BAD = (f"registry.example.com/gpu-kmod:{tag}" for tag in ("v1", "v2", "bad"))
 POLICY = {"strategy": "Rolling", "minReadySeconds": 1}
@@ -72,10 +73,8 @@ class Life:
         return lambda: self._serves(GOOD) and self._is("Ready")
 
     def rollback(self):
-        self.cluster.edit(
-            moduleLoader=build.loader(BAD), upgradePolicy={"progressDeadlineSeconds": 10}
-        )
-        return lambda: self._serves(GOOD) and self._is("Degraded") and self._has_rolled_back()
+        self.cluster.edit(moduleLoader=build.loader(BAD))
+        return lambda: self._has_rolled_back() and self._serves(GOOD) and self._is("Degraded")
 
     def deletion(self):
         self.cluster.delete("Module", "gpu")
@@ -117,11 +116,6 @@ class Life:
         state = {kind: cluster.list(kind) for kind in _KINDS}
         for daemon_set in state["DaemonSet"]:
             del daemon_set["status"]
-        for status in (module.get("status", {}) for module in state["Module"]):
-            # These say how far the node had got when a deadline passed, which is up to timing.
-            if failure := status.get("rollout", {}).get("failure"):
-                for report in (failure, *status["conditions"]):
-                    report.pop("message", None)
         revisions = cluster.list("ControllerRevision", labels=labels.MODULE_NAMESPACE)
         state["ControllerRevision"] = sorted(revisions, key=lambda each: each["revision"])
         state["Namespace"] = cluster.get("Namespace", cluster.namespace)["metadata"]["labels"]
@@ -147,6 +141,10 @@ class Life:
 
     def _has_rolled_back(self):
         rollout = self.cluster.get("Module", "gpu")["status"]["rollout"]
+        for upgrade in rollout.get("nodes", ()):
+            in_time = upgrade.get("startedAt") != LONG_AGO and not upgrade.get("rollingBack")
+            if in_time and "Exec format error" in upgrade["waitingFor"]:
+                miss_deadline(self.cluster)
         return rollout["failure"] and not rollout.get("nodes")
 
 

@@ -17,6 +17,7 @@ NEW_IMAGE = "registry.example.com/gpu-kmod:v2"
 NEW_PLUGIN_IMAGE = "registry.example.com/gpu-plugin:v2"
 BY_KERNEL = "registry.example.com/gpu-kmod:${KERNEL_FULL_VERSION}"
 NEW_KERNEL = "6.9.1-7-generic"
+LONG_AGO = "2000-01-01T00:00:00Z"
 
 
 def names(objects):
@@ -77,7 +78,7 @@ def entries(cluster, node, part):
     return {entry["name"]: entry for entry in found}
 
 
-def wait_counts(cluster, field, matching, desired, available, name="gpu"):
+def wait_counts(cluster, field, matching, desired, available, name="gpu", timeout=60):
     def check():
         assert cluster.get("Module", name)["status"][field] == {
             "nodesMatchingSelectorNumber": matching,
@@ -86,7 +87,7 @@ def wait_counts(cluster, field, matching, desired, available, name="gpu"):
         }
         return True
 
-    eventually(check)
+    eventually(check, timeout)
 
 
 def wait_image_found(cluster, name="gpu"):
@@ -106,6 +107,12 @@ def wait_for(cluster, kind, reason, *texts, name="gpu"):
         return condition
 
     return eventually(check)
+
+
+def miss_deadline(cluster, name="gpu"):
+    """Let the first upgrading node's time run out, so that no test races a real deadline."""
+    past = [{"op": "add", "path": "/status/rollout/nodes/0/startedAt", "value": LONG_AGO}]
+    cluster.patch("Module", name, past, status=True)
 
 
 def wait_steps(node, *expected, module=None):

@@ -69,7 +69,7 @@ def test_dra_uses_the_best_version_served_through_upgrades_and_a_downgrade(clust
     eventually(lambda: not cluster.get("Module", "doomed"))
 
     replace_server(cluster, OLD, serving("v1beta1"))
-    wait_counts(cluster, "dra", 1, 1, 1)
+    wait_counts(cluster, "dra", 1, 1, 1, timeout=PATIENCE)
     restores_the_class_through(cluster, "v1beta1")
 
     replace_server(cluster, OLD, serving("v1beta1", "v1beta2"))

@@ -208,7 +208,7 @@ def test_deselection_and_deletion_stop_the_plugin_before_they_unload(cluster):
     assert steps(kept) == list(life)
     first, *_, last = (
         each.target.resource
-        for each in cluster.writes()
+        for each in cluster.wait_quiet(1)
         if each.target.resource not in ("events", "namespaces") and each.response.code < 300
     )
     assert first == last == "modules"

@@ -68,13 +68,18 @@ class Driver:
         nodes = self.cluster.list("Node")
         return [n["metadata"]["name"] for n in nodes if fence in n["spec"].get("taints", ())]
 
-    def metrics(self):
-        """Return the rollout's gauges that are not zero."""
-        return {
-            sample.labels.get("state", sample.name): sample.value
-            for sample in samples(self.cluster)
-            if sample.name.startswith("kmm_rollout_") and sample.value
-        }
+    def wait_metrics(self, **expected):
+        """Wait until these are the rollout's gauges that are not zero."""
+
+        def shown():
+            assert expected == {
+                sample.labels.get("state", sample.name): sample.value
+                for sample in samples(self.cluster)
+                if sample.name.startswith("kmm_rollout_") and sample.value
+            }
+            return True
+
+        eventually(shown)
 
     def wait_at(self, node, phase, *texts):
         """Wait until the status shows the node in that phase, waiting for that."""

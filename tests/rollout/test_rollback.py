@@ -5,16 +5,14 @@ import time
 import pytest
 
 from tests.harness.waiting import consistently, eventually
+from tests.operator.support import miss_deadline
 from tests.rollout.driver import RESOURCE
-
-LONG_AGO = "2000-01-01T00:00:00Z"
 
 
 def expire(gpu, node, *texts):
     """Have the node miss its deadline, and leave its rollback all the time it needs."""
     gpu.wait_at(node, "Reloading", *texts)
-    past = [{"op": "add", "path": "/status/rollout/nodes/0/startedAt", "value": LONG_AGO}]
-    gpu.cluster.patch("Module", gpu.name, past, status=True)
+    miss_deadline(gpu.cluster, gpu.name)
 
 
 def test_a_canary_that_does_not_load_is_rolled_back_and_can_be_retried(cluster, gpu):
@@ -31,7 +29,7 @@ def test_a_canary_that_does_not_load_is_rolled_back_and_can_be_retried(cluster, 
         assert [gpu.loads(node) for node in rest] == [["v1"], ["v1"]]
         assert gpu.read()["spec"] == edited["spec"]
         assert gpu.read()["metadata"]["generation"] == edited["metadata"]["generation"]
-        assert gpu.metrics() == {"pending": 3, "kmm_rollout_failed": 1}
+        gpu.wait_metrics(pending=3, kmm_rollout_failed=1)
         told = {("Warning", "RollingBack"), ("Warning", "RolloutFailed"), ("Normal", "RolledBack")}
         eventually(lambda: told <= {(e["type"], e["reason"]) for e in cluster.list("Event")})
 

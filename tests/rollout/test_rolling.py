@@ -19,7 +19,7 @@ def test_the_canary_goes_alone_and_then_the_budget_is_used(cluster, gpu):
         for node in rest[:3]:
             gpu.wait_at(node, "Reloading", "StartingPlugin")
         assert gpu.fenced() == [node.name for node in rest[:3]]
-        assert gpu.metrics() == {"updated": 1, "upgrading": 3, "pending": 5}
+        gpu.wait_metrics(updated=1, upgrading=3, pending=5)
         gpu.wait_condition("Progressing", "True", "RollingOut", "WaitingForTurn: 5 nodes")
         newcomer = cluster.add_node()
         eventually(lambda: cluster.is_ready(newcomer, role="dra"))
@@ -33,7 +33,7 @@ def test_the_canary_goes_alone_and_then_the_budget_is_used(cluster, gpu):
         upgrade = ["pull", "plugin-stop", "unload", "load", "plugin-start"]
         assert steps == ["load", "plugin-start", *upgrade]
     assert [taint["key"] for taint in cluster.taints(canary)] == ["example.com/theirs"]
-    assert gpu.metrics() == {"updated": 10}
+    gpu.wait_metrics(updated=10)
     for namespace, name in ((cluster.namespace, "gpu"), ("default", canary.name)):
         events = cluster.list("Event", namespace, fields=f"involvedObject.name={name}")
         assert {"UpgradeStarted", "Upgraded"} <= {event["reason"] for event in events}
@@ -81,7 +81,7 @@ def test_nodes_that_are_not_free_are_named_and_picked_up_later(cluster, gpu):
         f"{tainted} (the node has the taint example.com/repair:NoSchedule)",
     ]
     gpu.wait_condition("Ready", "False", *named)
-    assert gpu.metrics() == {"updated": 1, "skipped": 4}
+    gpu.wait_metrics(updated=1, skipped=4)
     assert cluster.get("Node", cordoned)["spec"]["unschedulable"]
 
     down.up()
@@ -110,7 +110,7 @@ def test_a_pause_finishes_the_reloads_that_have_begun_and_frees_the_other_nodes(
     gpu.wait_until(nodes, ["v2", "v2", "v1", "v1"])
     gpu.wait_condition("Progressing", "False", "Paused")
     consistently(lambda: not gpu.upgrades(), 1)
-    assert gpu.metrics() == {"updated": 2, "pending": 2, "kmm_rollout_paused": 1}
+    gpu.wait_metrics(updated=2, pending=2, kmm_rollout_paused=1)
     gpu.set_policy(paused=False)
     gpu.wait_done(nodes, "v2")
 
