@@ -74,7 +74,7 @@ class NodeReconciler:
             verdicts = {k: v for k, v in verdicts.items() if k not in doubtful} | confirmed
 
         for key, verdict in list(verdicts.items()):
-            before = self._survey.state(key, name)
+            before = self._survey.acted_on(key, name)
             involved = (
                 key in traces or verdict.selected or (not site.intent(key).gone and verdict.loaded)
             )
@@ -90,7 +90,7 @@ class NodeReconciler:
             error = errors.get(key)
             if error and refused(error):
                 self._survey.report(site, key, verdict, pods.brief(str(error)))
-            elif not error and self._survey.state(key, name) is State.WRITE_FAILED:
+            elif not error and self._survey.acted_on(key, name) is State.WRITE_FAILED:
                 self._survey.report(site, key, verdict, "")
         if errors:
             failure = PartialError("some writes failed", list(dict.fromkeys(errors.values())))

@@ -35,6 +35,8 @@ class Report(NamedTuple):
     """The version that it has loaded."""
     revisions: tuple[str, ...]
     images: tuple[ImageSpec, ...]
+    acted_on: State = State.NOT_SELECTED
+    """The state that the node reconciler last filed. A sweep may be ahead of it."""
 
 
 class Groups(dict[G, set[str]], Generic[G]):
@@ -137,13 +139,13 @@ class Survey:
                 new = new._replace(reason=(State.WRITE_FAILED, error))
             elif new and old and error is None and old.reason[0] is State.WRITE_FAILED:
                 new = new._replace(reason=old.reason)
-            self._file(key, tally, node, new)
+            self._file(key, tally, node, new and new._replace(acted_on=new.reason[0]))
             return True
 
-    def state(self, key: Key, node: str) -> State:
+    def acted_on(self, key: Key, node: str) -> State:
         with self._lock:
             tally = self._tallies.get(key)
-            return (tally.reports.get(node, _NO_REPORT) if tally else _NO_REPORT).reason[0]
+            return (tally.reports.get(node, _NO_REPORT) if tally else _NO_REPORT).acted_on
 
     def nodes(self, key: Key) -> list[str]:
         with self._lock:
@@ -180,7 +182,8 @@ class Survey:
             now = site.intent(key)
             selected = not now.gone and matches(now.spec.selector, node.metadata.labels)
             if old or selected or key in site.traces():
-                self._file(key, tally, name, _report(site, key, site.verdict(key)))
+                new = _report(site, key, site.verdict(key))
+                self._file(key, tally, name, new._replace(acted_on=(old or _NO_REPORT).acted_on))
         tally.swept = intent.stamp
 
     def _file(self, key: Key, tally: Tally, node: str, report: Report | None) -> None:
