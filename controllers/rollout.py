@@ -46,7 +46,7 @@ class RolloutReconciler:
         self._leading_since: datetime | None = None
 
     def watches(self) -> Iterable[Watch[Any, Key]]:
-        # A write whose reply was lost must not leave a fenced node to wait out the back-off.
+        # The echo of each step starts the next, also where the reply to its write was lost.
         stepped = Watch(self._cluster.modules, _stepped, delay=STEP_SECONDS)
         return [*intent_watches(self._cluster), stepped]
 
@@ -63,7 +63,6 @@ class RolloutReconciler:
                 new = self._admit(intent, self._advance(intent, new))
         if new != old:
             self._store(module, new)
-            return STEP_SECONDS
         waiting = new and (new.nodes or self._pending(intent, new))
         return POLL_SECONDS if waiting else None
 
@@ -140,8 +139,7 @@ class RolloutReconciler:
 
     def _busy(self, intent: Intent) -> set[str]:
         dra, names = intent.spec.dra, intent.spec.upgrade_policy.resource_names
-        claims = self._cluster.claims_for[dra.driver_name] if dra else ()
-        busy = {node for claim in claims for node in claim.nodes}
+        busy = self._cluster.nodes_holding(dra.driver_name) if dra else set()
         if names:
             # No watch has these Pods. An old answer only makes the order less than ideal.
             requesting = self._requesting.get(names)

@@ -94,6 +94,10 @@ class Cluster:
             self._intents[key] = (inputs, intent)
             return intent
 
+    def nodes_holding(self, driver: str) -> set[str]:
+        """Name the nodes where a Pod holds one of a DRA driver's devices."""
+        return {node for claim in self.claims_for[driver] for node in claim.nodes}
+
     def site(self, node: Node) -> Site:
         name = node.metadata.name
         holders: dict[str, list[Holder]] = {}

@@ -88,22 +88,23 @@ class PluginReconciler:
         """Create or update a DaemonSet, and say what it still waits for."""
         assert intent.module is not None
         owner, existing = MODULES.as_owner(intent.module), needed.existing
-        if not (existing and daemonset_writes.is_as_written(existing, desired, owner)):
-            if obstacle := self._obstacle(intent, needed, desired):
-                return obstacle
-            if existing and (stranded := self._stranded(intent, needed.plugin)):
-                # New Pods get the new template, and no running one is restarted for it.
-                held = desired | {
-                    "spec": desired["spec"] | {"updateStrategy": {"type": "OnDelete"}}
-                }
-                if not daemonset_writes.is_as_written(existing, held, owner):
-                    daemonset_writes.update(self._client, existing, held, owner)
-                message = f"a taint would keep the driver from its holders on {some(stranded)}"
-                return Finding(State.WAITING_FOR_HOLDERS, message)
-            if existing:
-                existing = daemonset_writes.update(self._client, existing, desired, owner)
-            else:
-                existing = daemonset_writes.create(self._client, desired, owner)
+        if existing and daemonset_writes.is_as_written(existing, desired, owner):
+            return self._progress(existing, desired)
+        if obstacle := self._obstacle(intent, needed, desired):
+            return obstacle
+        if existing is None:
+            return self._progress(daemonset_writes.create(self._client, desired, owner), desired)
+        if stranded := self._stranded(intent, needed.plugin):
+            # New Pods get the new template, and no running one is restarted for it.
+            held = desired | {"spec": desired["spec"] | {"updateStrategy": {"type": "OnDelete"}}}
+            if not daemonset_writes.is_as_written(existing, held, owner):
+                daemonset_writes.update(self._client, existing, held, owner)
+            message = f"a taint would keep the driver from its holders on {some(stranded)}"
+            return Finding(State.WAITING_FOR_HOLDERS, message)
+        updated = daemonset_writes.update(self._client, existing, desired, owner)
+        return self._progress(updated, desired)
+
+    def _progress(self, existing: DaemonSet, desired: Json) -> Finding | None:
         name, status = existing.metadata.name, existing.status
         if status.observed_generation < existing.metadata.generation:
             return Finding(_UPDATING, f"{name} is starting its Pods")
@@ -136,8 +137,7 @@ class PluginReconciler:
         """Name the nodes with holders where a DRA driver, once stopped, could not start again."""
         if intent.spec.module_loader or not isinstance(plugin, DRA):
             return []
-        claims = self._cluster.claims_for[plugin.driver_name]
-        held = {name for claim in claims for name in claim.nodes}
+        held = self._cluster.nodes_holding(plugin.driver_name)
         return [
             node.metadata.name
             for node in filter(None, (self._cluster.nodes.get(Key("", name)) for name in held))

@@ -67,7 +67,8 @@ class Site:
 
     def view(self, module: Key) -> View:
         holders = (self._holders.get(driver, ()) for driver in sorted(self.drivers(module)))
-        above = (self.recorded.get(other) for other in self.reloaded_with(module))
+        dependents = tuple(self._dependents_here(module))
+        above = map(self.recorded.get, self.reloaded_with(module) if dependents else ())
         return View(
             node=self.node,
             wanted=self.wanted.get(module),
@@ -76,7 +77,7 @@ class Site:
             plugins=tuple(pod for pod in self.plugins.get(module, ()) if not pod.finished),
             holders=tuple(dict.fromkeys(holder for each in holders for holder in each)),
             missing=tuple(self._missing(self.intent(module))),
-            dependents=tuple(self._dependents_here(module)),
+            dependents=dependents,
             pinned_by=tuple(entry.key for entry in above if entry and entry.keep_loaded),
         )
 
