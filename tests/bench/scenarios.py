@@ -126,7 +126,9 @@ def churn(rig, size):
 
 def _loader(name):
     modprobe = {"moduleName": name.replace("-", "_")}
-    return build.loader(f"registry.example.com/{name}-kmod:v1", modprobe=modprobe)
+    # The Go operator's CRD wants an image in every mapping.
+    mapping = {"regexp": "^.+$", "containerImage": f"registry.example.com/{name}-kmod:v1"}
+    return {"container": {"modprobe": modprobe, "kernelMappings": [mapping]}}
 
 
 def _module(name, **spec):
