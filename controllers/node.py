@@ -28,7 +28,6 @@ POLL_SECONDS = 2.0
 """For what no watch tells us: the containers of other people's Pods."""
 RETRY_SECONDS = 60.0
 """No watch tells us that a refused write's cause is mended, such as a missing ServiceAccount."""
-MAX_PASSES = 3
 
 
 class NodeReconciler:
@@ -45,21 +44,16 @@ class NodeReconciler:
         return NodeWatches(self._cluster, self._survey).watches()
 
     def reconcile(self, name: str) -> float | None:
-        again = None
-        for _ in range(MAX_PASSES):
-            node = self._cluster.nodes.get(Key("", name))
-            if node is None:
-                return self._clean_up_after(name)
-            site = self._cluster.site(node)
-            if site.nmc and any(o.uid != node.metadata.uid for o in _node_owners(site.nmc)):
-                return self._clean_up_after(name)
-            wrote, again = self._pass(site)
-            if not wrote:
-                break
-        return again
+        node = self._cluster.nodes.get(Key("", name))
+        if node is None:
+            return self._clean_up_after(name)
+        site = self._cluster.site(node)
+        if site.nmc and any(o.uid != node.metadata.uid for o in _node_owners(site.nmc)):
+            return self._clean_up_after(name)
+        return self._act(site)
 
-    def _pass(self, site: Site) -> tuple[bool, float | None]:
-        """Act on one verdict for each Module. Return whether it wrote, and when to look again."""
+    def _act(self, site: Site) -> float | None:
+        """Act on one verdict for each Module. The echo of each write brings the next step."""
         name, traces = site.node.metadata.name, site.traces()
         have = site.node.metadata.labels
         selected = (
@@ -85,7 +79,7 @@ class NodeReconciler:
             elif before not in (verdict.state, State.NOT_SELECTED, State.WRITE_FAILED):
                 announce_failure(self._events, site, key, verdict)
 
-        wrote, errors = self._write(site, verdicts, waits)
+        errors = self._write(site, verdicts, waits)
         for key, verdict in verdicts.items():
             error = errors.get(key)
             if error and refused(error):
@@ -96,7 +90,7 @@ class NodeReconciler:
             failure = PartialError("some writes failed", list(dict.fromkeys(errors.values())))
             failure.again = min([*waits, RETRY_SECONDS])
             raise failure
-        return wrote, min(waits, default=None)
+        return min(waits, default=None)
 
     def _confirm(self, site: Site, keys: list[Key]) -> dict[Key, Verdict]:
         """Decide again on live facts. Leave out a Module for which the cache is behind."""
@@ -115,15 +109,15 @@ class NodeReconciler:
 
     def _write(
         self, site: Site, verdicts: dict[Key, Verdict], waits: list[float]
-    ) -> tuple[bool, dict[Key, ApiError]]:
+    ) -> dict[Key, ApiError]:
         """Record first, then label, then start and stop Pods: each relies on the one before."""
         try:
             nmc = write_nmc(self._client, site, verdicts)
             for key, verdict in verdicts.items():
                 announce_result(self._events, site, key, verdict)
-            wrote = self._write_node(site, verdicts) or nmc is not site.nmc
+            self._write_node(site, verdicts)
         except ApiError as error:
-            return False, dict.fromkeys(verdicts or [Key("", "")], error)
+            return dict.fromkeys(verdicts or [Key("", "")], error)
         errors = {}
         for key, verdict in verdicts.items():
             try:
@@ -133,13 +127,11 @@ class NodeReconciler:
                         self._workers.start(step, site, nmc)
                     elif wait := self._workers.stop(step):
                         waits.append(wait)
-                        continue
-                    wrote = True
             except ApiError as error:
                 errors[key] = error
-        return wrote, errors
+        return errors
 
-    def _write_node(self, site: Site, verdicts: dict[Key, Verdict]) -> bool:
+    def _write_node(self, site: Site, verdicts: dict[Key, Verdict]) -> None:
         node, holder = site.node, taints.fenced_by(site.node)
         changes = {k: v for verdict in verdicts.values() for k, v in verdict.labels.items()}
         fencing = [key for key, verdict in verdicts.items() if verdict.fence]
@@ -150,7 +142,6 @@ class NodeReconciler:
             patch["spec"] = {"taints": fenced}
         if patch:
             self._client.patch(NODES, node, patch)
-        return bool(patch)
 
     def _clean_up_after(self, name: str) -> float | None:
         """Remove what was made for a node that is gone, or that a namesake has replaced."""
