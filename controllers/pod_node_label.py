@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from controllers.helpers.cluster import Cluster
 from controllers.helpers.writes import remove_finalizers, unless_gone
-from controllers.runtime.controller import Watch, each
+from controllers.runtime.controller import Watch
 from informers.client import Client
 from informers.resource import Key
 from kmm import labels
@@ -28,6 +28,12 @@ def _group_of(pod: Pod) -> list[Plugins]:
     return [Plugins(module, pod.spec.node_name)] if pods.is_plugin(pod) else []
 
 
+def _after_pod(old: Pod | None, new: Pod | None) -> set[Plugins]:
+    """A Pod that is still starting changes no label, and has no finalizer to release."""
+    telling = (pod for pod in (old, new) if pod and (pod.ready or pod.metadata.deleting))
+    return {group for pod in telling for group in _group_of(pod)}
+
+
 def _labelled(node: Node | None) -> set[tuple[Key, str]]:
     parsed = ((names.parse_label(k, v), k) for k, v in node.metadata.labels.items()) if node else ()
     return {
@@ -43,7 +49,7 @@ class PodNodeLabelReconciler:
 
     def watches(self) -> Iterable[Watch[Any, Plugins]]:
         return [
-            Watch(self._cluster.pods, each(_group_of), lane=lambda p: pods.module_of(p.metadata)),
+            Watch(self._cluster.pods, _after_pod, lane=lambda pod: pods.module_of(pod.metadata)),
             Watch(self._cluster.nodes, self._after_node),
         ]
 

@@ -19,6 +19,7 @@ from informers.throttle import Throttle
 REQUESTS = Counter("rest_client_requests", "Requests to the API server", ["code", "method", "host"])
 RETRIES = 10
 TOKEN_SECONDS = 30
+_NO_RETRIES = urllib3.Retry(False)
 
 
 class ApiError(Exception):
@@ -129,7 +130,8 @@ class Transport:
                 target,
                 body=body,
                 headers=headers,
-                retries=False,
+                retries=_NO_RETRIES,
+                redirect=False,
                 timeout=urllib3.Timeout(connect=min(5, self.timeout), read=stream or self.timeout),
                 preload_content=stream is None,
             )

@@ -8,7 +8,7 @@ from controllers.helpers.cluster import Cluster
 from controllers.helpers.survey import Survey
 from controllers.runtime.controller import Watch, each
 from informers.resource import Key, Object
-from kmm.api.core import DaemonSet, Pod
+from kmm.api.core import DaemonSet, Node, Pod
 from kmm.api.images import ModuleImagesConfig
 from kmm.api.module import Module
 from kmm.rules import pods
@@ -32,6 +32,11 @@ def _key(obj: Object) -> Key:
     return obj.metadata.key
 
 
+def _after_withdrawal(old: Node | None, new: Node | None) -> list[str]:
+    """An unloader may be waiting for just this, and no Pod's change will wake its node."""
+    return _name(new) if old and new and old.metadata.labels.keys() - new.metadata.labels else []
+
+
 @dataclass(frozen=True)
 class NodeWatches:
     _cluster: Cluster
@@ -42,6 +47,7 @@ class NodeWatches:
         cluster = self._cluster
         return [
             Watch(cluster.nodes, each(_name)),
+            Watch(cluster.nodes, _after_withdrawal, lane=lambda _: "withdrawn"),
             Watch(cluster.nmcs, each(_name)),
             Watch(cluster.claims, each(lambda claim: claim.nodes)),
             Watch(cluster.pods, each(_node_of), lane=_module_of),
