@@ -13,7 +13,7 @@ class ModuleConfig(Value, frozen=True):
     container_image: str
     """The image with the kernel module, its variables expanded."""
     insecure_pull: bool
-    """The Module allows plain HTTP to the registry."""
+    """The Module allows plain HTTP to the registry, or any certificate from it."""
     modprobe: Modprobe
     """What to load, and how."""
     image_pull_policy: str = ""

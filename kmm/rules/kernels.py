@@ -74,7 +74,7 @@ def resolve(module: Key, container: LoaderContainer, kernel: str) -> Resolved | 
     config = ModuleConfig(
         kernel_version=kernel,
         container_image=image.image,
-        insecure_pull=tls.insecure,
+        insecure_pull=tls.insecure or tls.insecure_skip_tls_verify,
         modprobe=replace(container.modprobe, dir_name=container.modprobe.root),
         image_pull_policy=container.image_pull_policy,
         in_tree_modules_to_remove=_in_tree(container, mapping),

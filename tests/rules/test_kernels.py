@@ -95,3 +95,12 @@ def test_a_mappings_build_and_sign_merge_over_the_containers():
         "own",
         ("/opt/a.ko", "/opt/6.ko"),
     )
+
+
+@pytest.mark.parametrize(
+    ("tls", "insecure"),
+    [({}, False), ({"insecure": True}, True), ({"insecureSkipTLSVerify": True}, True)],
+)
+def test_either_relaxation_of_tls_is_recorded_as_an_insecure_pull(tls, insecure):
+    mapping = {"literal": "7", "containerImage": "a:1", "registryTLS": tls}
+    assert resolved("7", mapping).config.insecure_pull is insecure

@@ -1998,7 +1998,7 @@ spec:
                               properties:
                                 kernelVersion: {description: The kernel that the image is for., type: string}
                                 containerImage: {description: 'The image with the kernel module, its variables expanded.', type: string}
-                                insecurePull: {description: The Module allows plain HTTP to the registry., type: boolean}
+                                insecurePull: {description: 'The Module allows plain HTTP to the registry, or any certificate from it.', type: boolean}
                                 modprobe:
                                   description: What to load, and how.
                                   type: object
