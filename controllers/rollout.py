@@ -63,6 +63,7 @@ class RolloutReconciler:
                 new = self._admit(intent, self._advance(intent, new))
         if new != old:
             self._store(module, new)
+            return POLL_SECONDS
         waiting = new and (new.nodes or self._pending(intent, new))
         return POLL_SECONDS if waiting else None
 

@@ -8,7 +8,7 @@ from controllers.helpers.cluster import Cluster
 from controllers.helpers.survey import Survey
 from controllers.runtime.controller import Watch, each
 from informers.resource import Key, Object
-from kmm.api.core import DaemonSet, Node, Pod
+from kmm.api.core import DaemonSet, Pod
 from kmm.api.images import ModuleImagesConfig
 from kmm.api.module import Module
 from kmm.rules import pods
@@ -32,9 +32,10 @@ def _key(obj: Object) -> Key:
     return obj.metadata.key
 
 
-def _after_withdrawal(old: Node | None, new: Node | None) -> list[str]:
-    """An unloader may be waiting for just this, and no Pod's change will wake its node."""
-    return _name(new) if old and new and old.metadata.labels.keys() - new.metadata.labels else []
+def _after_withdrawal(old: Object | None, new: Object | None) -> list[str]:
+    """An unloader or a deletion may wait for just this, with no Pod's change to wake its node."""
+    lost = old and (new is None or old.metadata.labels.keys() - new.metadata.labels)
+    return _name(old) if old and lost else []
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,7 @@ class NodeWatches:
             Watch(cluster.nodes, each(_name)),
             Watch(cluster.nodes, _after_withdrawal, lane=lambda _: "withdrawn"),
             Watch(cluster.nmcs, each(_name)),
+            Watch(cluster.nmcs, _after_withdrawal, lane=lambda _: "withdrawn"),
             Watch(cluster.claims, each(lambda claim: claim.nodes)),
             Watch(cluster.pods, each(_node_of), lane=_module_of),
             Watch(cluster.modules, self._after_edit, lane=_key),
