@@ -4,7 +4,7 @@ A plugin's Pods start and stop by the labels of their nodes, which the rules for
 Nothing done to a DaemonSet may get ahead of those labels.
 """
 
-from collections.abc import Callable, Iterable, Set
+from collections.abc import Callable, Collection, Iterable, Set
 from dataclasses import dataclass
 
 from kmm import labels
@@ -63,12 +63,14 @@ def plan(
 
 
 def idle(
-    daemon_set: DaemonSet, module_pods: Iterable[Pod], nodes: Iterable[Node], *, held: bool
+    daemon_set: DaemonSet, module_pods: Iterable[Pod], nodes: Collection[Node], *, held: bool
 ) -> bool:
     """Whether deleting a DaemonSet takes nothing from anybody. Held: some node has holders."""
     if not _gated(daemon_set):
         return not held
-    owners = (pod.metadata.controller for pod in module_pods)
+    # A DaemonSet leaves its Pod on a deleted node to the Pod collector, which takes a minute.
+    places = {"", *(node.metadata.name for node in nodes)}
+    owners = (pod.metadata.controller for pod in module_pods if pod.spec.node_name in places)
     if any(owner and owner.uid == daemon_set.metadata.uid for owner in owners):
         return False
     return not any(pods.runs_on(daemon_set, node.metadata.labels) for node in nodes)

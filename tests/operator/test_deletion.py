@@ -6,6 +6,8 @@ from tests.harness.waiting import eventually
 from tests.operator.support import (
     foreign_daemon_set,
     forget,
+    names,
+    plugins,
     steps,
     wait_deleted,
     wait_for,
@@ -33,6 +35,19 @@ def test_a_node_that_is_down_holds_the_deletion_only_until_it_reboots_or_is_dele
     wait_deleted(cluster)
     assert workers_made(cluster) == made
     assert steps(rebooting) == ["boot"]
+
+
+def test_a_plugin_pod_that_has_outlived_its_node_does_not_hold_the_deletion(cluster):
+    node = cluster.add_node()
+    cluster.create(build.module(moduleLoader=build.loader(), dra=build.dra()))
+    cluster.wait_ready()
+    (orphan,) = names(plugins(cluster))
+
+    cluster.delete("Node", node)
+    cluster.delete("Module", "gpu")
+    wait_deleted(cluster)
+    # The Pod collector would have done it too, a minute later.
+    assert ("delete", orphan) in {(w.verb, w.target.name) for w in cluster.wait_quiet(1)}
 
 
 def test_deletion_finishes_while_a_loader_pulls_and_after_the_manager_was_down(cluster):
