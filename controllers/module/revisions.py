@@ -1,15 +1,12 @@
 """Keeps a Module's revisions as ControllerRevisions, for the nodes that run an old one. Pure."""
 
-import re
 from collections.abc import Iterator, Sequence, Set
 
-import msgspec
-
-from informers.writes import Action, Create, Delete, Patch, Write
+from informers.writes import Action, Delete, Patch, Write
 from kmm import labels
 from kmm.api.module import MODULES, Module
 from kmm.api.revision import REVISIONS, Revision, Snapshot
-from kmm.rules import names
+from kmm.rules import controller_revisions, names
 from kmm.rules.module.revisions import PluginRevision, id_of
 
 HISTORY = 10
@@ -32,14 +29,8 @@ def record(module: Module, snapshot: Snapshot, have: Sequence[Revision]) -> Iter
         # The garbage collector would take at once what a deleted Module owns.
         "ownerReferences": [] if meta.deleting else [MODULES.as_owner(module)],
     }
-    body = {"metadata": metadata, "revision": number, "data": _as_go_writes_it(snapshot)}
-    yield Write(Create(REVISIONS, body), [meta.key], [action])
-
-
-def _as_go_writes_it(snapshot: Snapshot) -> msgspec.Raw:
-    """The data is immutable byte for byte, yet any patch has the server encode it anew."""
-    text = msgspec.json.encode(snapshot, order="sorted").decode()
-    return msgspec.Raw(re.sub("[<>&\u2028\u2029]", lambda found: f"\\u{ord(found[0]):04x}", text))
+    create = controller_revisions.create(REVISIONS, metadata, number, snapshot)
+    yield Write(create, [meta.key], [action])
 
 
 def prune(
