@@ -69,7 +69,7 @@ def status(target: Target, name: str | None, output: str | None) -> None:
 def set_paused(target: Target, name: str, paused: bool) -> None:
     fleet = _get(target, name)
     if paused:
-        _require_rolling(fleet)
+        _require_rollouts(fleet)
     if fleet.spec.module_spec.upgrade_policy.paused == paused:
         show(f"{name} is {'already' if paused else 'not'} paused")
         return
@@ -81,7 +81,7 @@ def set_paused(target: Target, name: str, paused: bool) -> None:
 
 def retry(target: Target, name: str) -> None:
     fleet = _get(target, name)
-    _require_rolling(fleet)
+    _require_rollouts(fleet)
     plan = _plan(target, fleet)
     if plan is None:
         raise click.ClickException(plain(f"{name} is invalid: {hub_rules.problems(fleet)[0]}"))
@@ -97,8 +97,11 @@ def retry(target: Target, name: str) -> None:
     show(f"{name} {' and '.join(what)}" + (" once resumed" if paused else ""))
 
 
-def _require_rolling(fleet: ManagedClusterModule) -> None:
-    if (strategy := fleet.spec.module_spec.upgrade_policy.strategy) != "Rolling":
+def _require_rollouts(fleet: ManagedClusterModule) -> None:
+    """An unset strategy rolls an edit out, unless the nodes' version labels decide."""
+    spec = fleet.spec.module_spec
+    strategy = spec.upgrade_policy.strategy or ("Manual" if spec.version else "Rolling")
+    if strategy != "Rolling":
         message = f"the upgrade strategy of {fleet.metadata.name} is {strategy}, not Rolling"
         raise click.ClickException(message)
 

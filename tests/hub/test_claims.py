@@ -10,7 +10,7 @@ from kmm.api.core import NODES
 from kmm.api.ocm import CLUSTER_CLAIMS, MANAGED_CLUSTERS
 from kmm.rules.hub.claims import read_claims
 from kmm.sandbox.ocm.agent import cluster_status
-from tests.hub.world import decode
+from tests.hub.server import decode
 
 
 def claims_after(platforms, before=None):

@@ -11,7 +11,8 @@ from kmm.rules.hub import image_configs
 from kmm.rules.images.kernels import resolve
 from tests.harness import build
 from tests.hub.manifests import BUILD, K1, K2, K3, REPOSITORY, image, loader, progressive
-from tests.hub.world import World, decode, plain
+from tests.hub.server import decode, plain
+from tests.hub.world import World
 
 MISSING = {"status": "DoesNotExist"}
 BUILDING = {"status": "NeedsBuilding"}
@@ -58,6 +59,14 @@ def test_a_module_with_no_loader_is_delivered_as_it_is():
     world = World("a", moduleLoader=None, dra=build.dra()).install()
     assert world.manifest("a")["spec"] == world.fleet["spec"]["moduleSpec"]
     assert world.configs == {}
+
+
+@pytest.mark.parametrize("policy", [{}, {"strategy": "Manual"}, {"strategy": "OnReboot"}])
+def test_a_spoke_reads_the_upgrade_policy_that_the_user_wrote(policy):
+    world = World("a", upgradePolicy=policy).install()
+    sent = decode(MODULES, world.manifest("a")).spec.upgrade_policy
+    assert sent == world.view().fleet.spec.module_spec.upgrade_policy
+    assert world.manifest("a")["spec"]["upgradePolicy"].items() <= policy.items()
 
 
 def test_a_cluster_with_no_claim_or_no_mapped_kernel_gets_nothing_and_is_named():

@@ -20,7 +20,7 @@ from tests.harness import build
 from tests.harness.waiting import consistently, eventually
 from tests.hub import cases
 from tests.hub.manifests import BUILD, K1, K2, K3, SELECTOR, fleet, image, loader, progressive
-from tests.hub.world import decode
+from tests.hub.server import decode
 
 QUICK = {"strategy": "Rolling", "minReadySeconds": 0, "progressDeadlineSeconds": 6}
 
@@ -113,13 +113,15 @@ def test_the_life_of_a_managed_cluster_module(both, nodes):
     faults.missing_image("*-v1")
     metadata = {"name": "dockerfile", "namespace": HUB_NAMESPACE}
     both.create({"kind": "ConfigMap", "metadata": metadata, "data": {"dockerfile": "FROM a"}})
-    spec = {"moduleLoader": loader(build=BUILD), "upgradePolicy": QUICK}
+    how = BUILD | {"buildArgs": [{"name": "STEPS", "value": "make && make install < /dev/null"}]}
+    spec = {"moduleLoader": loader(build=how), "upgradePolicy": QUICK}
     both.create(fleet(strategy=progressive(), namespace="default", **spec))
     eventually(lambda: states() == {"local": "Ready", "mute": "Applying"})
     assert [node.loaded[gpu] for node in nodes] == [image("v1")] * 2
     assert [each.detail for each in happenings(both, "push")] == [image("v1")]
     eventually(lambda: both.get("mcm", "gpu")["status"]["numberApplied"] == 1)
     assert both.get("mcm", "gpu")["status"]["numberDesired"] == 2
+    eventually(lambda: both.get("mcm", "gpu")["status"]["rollout"]["provenRevision"])
     exists = [{"image": image("v1"), "status": "Exists"}]
     for name in ("gpu-local", "gpu-mute"):
         eventually(lambda: both.get("mic", name, HUB_NAMESPACE)["status"]["imagesStates"] == exists)  # noqa: B023

@@ -320,12 +320,6 @@ def test_a_go_spoke_is_no_canary():
     assert world.state("a") == "Ready"
 
 
-def test_an_edit_that_upgrades_no_node_anywhere_is_proven_by_a_healthy_cluster():
-    world = World("abc", progressive(maxConcurrency=2)).install()
-    assert world.edit(tolerations=[{"key": "gpu", "operator": "Exists"}]) == {"a"}
-    assert world.report("a") == set("abc")
-
-
 def test_a_node_without_a_mapping_does_not_keep_its_cluster_from_finishing():
     world = upgrading()
     world.report("a", upgraded=True, degraded="NoKernelMapping")

@@ -1,12 +1,8 @@
 """The hub's real plan, applied to plain dicts. Tests say what each cluster reports, and when."""
 
 import copy
-import json
 from datetime import UTC, datetime, timedelta
 
-import msgspec
-
-from informers.writes import Create, Delete, ReplaceFields
 from kmm import labels
 from kmm.api.hub import FLEET_REVISIONS, MANAGED_CLUSTER_MODULES
 from kmm.api.images import MICS
@@ -17,26 +13,9 @@ from kmm.rules.hub.status import fleet_status
 from kmm.rules.validation import hub_rules, module_rules
 from kmm.sandbox.ocm.agent import cluster_status
 from kmm.sandbox.ocm.work_status import feedback_on, work_status
-from tests.hub import manifests
+from tests.hub import manifests, server
 from tests.hub.manifests import K1, SELECTOR
-
-
-def plain(value):
-    return json.loads(msgspec.json.encode(value))
-
-
-def decode(resource, obj):
-    return resource.decode(json.dumps(obj).encode())
-
-
-def merge(obj, patch):
-    for key, value in patch.items():
-        if value is None:
-            obj.pop(key, None)
-        elif isinstance(value, dict):
-            merge(obj.setdefault(key, {}), value)
-        else:
-            obj[key] = value
+from tests.hub.server import decode, merge
 
 
 class World:
@@ -52,6 +31,13 @@ class World:
         self.hub_architectures = {"amd64"}
         for name in clusters:
             self.join(name)
+
+    def restore(self, stored):
+        self.fleet, self.modules = stored["fleet"], stored["modules"]
+        for kind in ("clusters", "works", "revisions", "configs"):
+            for name, obj in stored[kind].items():
+                server.create(getattr(self, kind), name, obj)
+                getattr(self, kind)[name]["metadata"] |= obj["metadata"]
 
     def join(self, name, *kernels, **options):
         self.clusters[name] = {"metadata": {"name": name, "labels": dict(SELECTOR)}}
@@ -177,28 +163,18 @@ class World:
             self.status = fleet_status(view.fleet, self.plan, view.works.values(), [], "now")
             if not self.plan.writes:
                 return written
+            sent = set()
             for write in self.plan.writes:
-                written |= self._apply(write.request)
+                written |= self._apply(write.request, sent)
         raise AssertionError(f"the hub keeps writing: {self.plan.writes}")
 
-    def _apply(self, request):
-        is_work = request.resource is MANIFEST_WORKS
-        others = self.configs if request.resource is MICS else self.revisions
-        objects, name = (
-            (self.works, request.key.namespace) if is_work else (others, request.key.name)
-        )
-        if isinstance(request, Delete):
-            del objects[name]
-            return {name} if is_work else set()
-        if isinstance(request, Create):
-            assert name not in objects
-            objects[name] = plain(request.body)
-            objects[name]["metadata"]["generation"] = 1
-        elif isinstance(request, ReplaceFields):
-            objects[name]["spec"] = plain(request.body["/spec"])
-        else:
-            merge(objects[name], plain(request.body))
-            objects[name]["metadata"]["generation"] += "spec" in request.body
-        if is_work:
-            assert module_rules.problems(decode(MODULES, self.manifest(name))) == []
-        return {name} if is_work else set()
+    def _apply(self, request, sent):
+        if request.resource is not MANIFEST_WORKS:
+            objects = self.configs if request.resource is MICS else self.revisions
+            server.apply(objects, request.key.name, request, sent)
+            return set()
+        cluster = request.key.namespace
+        server.apply(self.works, cluster, request, sent)
+        if cluster in self.works:
+            assert module_rules.problems(decode(MODULES, self.manifest(cluster))) == []
+        return {cluster}

@@ -9,8 +9,9 @@ from msgspec.structs import replace
 from informers.resource import Key
 from kmm.api.images import ImageSpec, ImageState
 from kmm.api.loader import TLS, KernelMapping, LoaderContainer
+from kmm.api.nmc import Entry
 from kmm.rules.hub.claims import Architectures
-from kmm.rules.hub.revisions import Revision
+from kmm.rules.hub.revisions import SpecRevision
 from kmm.rules.hub.states import ClusterState, Finding
 from kmm.rules.images import kernels, pipeline, tags
 
@@ -25,6 +26,8 @@ class Offer:
     mapping: KernelMapping
     template: str
     """The image with all but its architecture expanded."""
+    drivers: tuple[Entry, ...]
+    """What the kernel's nodes load, for each of their architectures."""
     images: tuple[ImageSpec, ...]
     obstacle: Finding | None
     """Why the cluster may not have the mapping yet."""
@@ -49,14 +52,16 @@ class Catalog:
         self._offers: dict[tuple[str, str, Architectures], Offer | None] = {}
         self._containers: dict[str, LoaderContainer] = {}
 
-    def offer(self, revision: Revision, kernel: str, architectures: Architectures) -> Offer | None:
+    def offer(
+        self, revision: SpecRevision, kernel: str, architectures: Architectures
+    ) -> Offer | None:
         """Return None if no mapping matches the kernel."""
         key = (revision.name, kernel, architectures)
         if key not in self._offers:
             self._offers[key] = self._resolve(revision, kernel, architectures)
         return self._offers[key]
 
-    def spoke_container(self, revision: Revision) -> LoaderContainer:
+    def spoke_container(self, revision: SpecRevision) -> LoaderContainer:
         """Return what all clusters get alike: no build or sign, and the mappings as a fallback."""
         if revision.name not in self._containers:
             loader = revision.snapshot.module_spec.module_loader
@@ -70,7 +75,7 @@ class Catalog:
         return bool(image.build or image.sign) or not (self._hub_architectures and hub_lacks_it)
 
     def _resolve(
-        self, revision: Revision, kernel: str, architectures: Architectures
+        self, revision: SpecRevision, kernel: str, architectures: Architectures
     ) -> Offer | None:
         loader = revision.snapshot.module_spec.module_loader
         module = Key(revision.snapshot.spoke_namespace, self._name)
@@ -78,10 +83,15 @@ class Catalog:
         if not (loader and generic):
             return None
         template = generic.image.image
-        found = (
-            kernels.resolve(module, loader.container, kernel, a) for a in architectures or [""]
+        found = [
+            resolved
+            for architecture in architectures or [""]
+            if (resolved := kernels.resolve(module, loader.container, kernel, architecture))
+        ]
+        images, version = [each.image for each in found], loader.container.version
+        drivers = tuple(
+            Entry(module.name, module.namespace, "", each.config, version=version) for each in found
         )
-        images = tuple(each.image for each in found if each)
         mapping = KernelMapping(
             literal=kernel,
             # One literal cannot name two images, so the spoke then fills in each node's own.
@@ -93,7 +103,7 @@ class Catalog:
         )
         if _ARCH in template and not architectures:
             unknown = Finding(ClusterState.UNKNOWN_ARCHITECTURE, f"{template}: {_UNTOLD}")
-            return Offer(mapping, template, (), unknown)
+            return Offer(mapping, template, drivers, (), unknown)
 
         on_nodes_only = loader.container.image_pull_policy == "Never"
         checked = [i for i in images if i.build or i.sign or not on_nodes_only]
@@ -104,7 +114,7 @@ class Catalog:
         if not architectures and (generic.image.build or generic.image.sign):
             detail = f"{template} is made for the architecture of the hub's node: {_UNTOLD}"
             note = Finding(ClusterState.ARCHITECTURE_ASSUMED, detail)
-        return Offer(mapping, template, tuple(checked), obstacle, looking, note)
+        return Offer(mapping, template, drivers, tuple(checked), obstacle, looking, note)
 
     def _state(self, image: ImageSpec) -> ImageState:
         return self._states.get(image.image) or ImageState(image.image)

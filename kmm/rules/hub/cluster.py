@@ -1,7 +1,7 @@
 """Where one selected cluster stands, before any cluster is given a turn."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 
 import msgspec
@@ -13,9 +13,9 @@ from kmm.rules.hub.catalog import Catalog, Offer
 from kmm.rules.hub.claims import Claimed, read_claims
 from kmm.rules.hub.delivery import Delivery, Offers
 from kmm.rules.hub.feedback import Report, read_report
-from kmm.rules.hub.revisions import History, Revision
-from kmm.rules.hub.turns import Pace, Turn
-from kmm.rules.hub.works import Assignment, read_assignment
+from kmm.rules.hub.revisions import History, SpecRevision
+from kmm.rules.hub.turns import ClusterTurn, Pace
+from kmm.rules.hub.works import ClusterAssignment, read_assignment
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,19 +44,19 @@ class Standing:
     claimed: Claimed
     work: ManifestWork | None
     report: Report
-    had: Assignment | None
+    had: ClusterAssignment | None
     """What its ManifestWork holds."""
-    kept: Assignment | None
+    kept: ClusterAssignment | None
     """What it gets without a turn."""
-    upgraded: Delivery | None
+    upgraded: Delivery | None = None
     """What it gets with a turn, if the latest revision has anything for it yet."""
-    offers: Offers
+    offers: Offers = field(default_factory=dict)
     """Those of the latest revision."""
-    earlier_offers: Offers
+    earlier_offers: Offers = field(default_factory=dict)
     """Those of its own revision, for the kernels that it has no mapping for."""
 
     @property
-    def turn(self) -> Turn | None:
+    def turn(self) -> ClusterTurn | None:
         return self.kept.turn if self.kept else None
 
     @property
@@ -81,19 +81,8 @@ class Standing:
 def assess(context: Context, cluster: ManagedCluster, work: ManifestWork | None) -> Standing:
     claimed, report, had = read_claims(cluster), read_report(work), read_assignment(work)
     leaving = cluster.metadata.deleting or bool(work and work.metadata.deleting)
-    standing = Standing(
-        cluster.metadata.name,
-        cluster.reachable,
-        leaving,
-        claimed,
-        work,
-        report,
-        had,
-        had,
-        None,
-        {},
-        {},
-    )
+    name = cluster.metadata.name
+    standing = Standing(name, cluster.reachable, leaving, claimed, work, report, had, kept=had)
     if had:
         turn = _follow_turn(context, had.turn, report, cluster.reachable)
         standing = replace(standing, kept=_take_back(context, standing, replace(had, turn=turn)))
@@ -107,18 +96,20 @@ def assess(context: Context, cluster: ManagedCluster, work: ManifestWork | None)
     return _follow_kernels(context, standing, standing.kept) if standing.kept else standing
 
 
-def start_with(context: Context, standing: Standing, revision: Revision) -> Standing:
+def start_with(context: Context, standing: Standing, revision: SpecRevision) -> Standing:
     """Give a new cluster an earlier revision, because the latest is not proven."""
     offers = delivery.offers_for(context.catalog, revision, standing.claimed, None)
     first = delivery.upgrade(context.catalog, revision, offers, None)
     if first and standing.upgraded:
         first = delivery.with_added_kernels(first, offers, standing.upgraded)
-    return replace(standing, kept=Assignment(first) if first else None, earlier_offers=offers)
+    return replace(
+        standing, kept=ClusterAssignment(first) if first else None, earlier_offers=offers
+    )
 
 
 def _follow_turn(
-    context: Context, turn: Turn | None, report: Report, reachable: bool
-) -> Turn | None:
+    context: Context, turn: ClusterTurn | None, report: Report, reachable: bool
+) -> ClusterTurn | None:
     history = context.history
     if turn is None or context.pace is None:
         return None
@@ -129,24 +120,24 @@ def _follow_turn(
     return turns.advance(turn, heard, context.pace, context.paused, context.now)
 
 
-def _take_back(context: Context, standing: Standing, kept: Assignment) -> Assignment:
+def _take_back(context: Context, standing: Standing, kept: ClusterAssignment) -> ClusterAssignment:
     """Withdraw an edit that a silent cluster never fetched, or it would start it out of turn."""
     turn = kept.turn
     if standing.reachable or turn is None or turn.received or turn.finished:
         return kept
-    previous = context.history.get(turn.previous)
+    previous = context.history.by_name.get(turn.previous)
     if previous is None:
         return kept
     offers = delivery.offers_for(context.catalog, previous, standing.claimed, kept.delivery)
     # The cluster runs these images, though the hub has stopped looking after them.
     trusted = {k: offer and replace(offer, obstacle=None) for k, offer in offers.items()}
     before = delivery.upgrade(context.catalog, previous, trusted, None)
-    return Assignment(before, None, kept.retry) if before else kept
+    return ClusterAssignment(before, None, kept.retry) if before else kept
 
 
-def _follow_kernels(context: Context, standing: Standing, kept: Assignment) -> Standing:
+def _follow_kernels(context: Context, standing: Standing, kept: ClusterAssignment) -> Standing:
     history, have = context.history, kept.delivery
-    own = history.get(have.revision) or history.proven or history.latest
+    own = history.by_name.get(have.revision) or history.proven or history.latest
     offers = delivery.offers_for(context.catalog, own, standing.claimed, have)
     refreshed = delivery.refresh(have, offers)
     if standing.upgraded:

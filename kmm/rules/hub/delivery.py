@@ -13,7 +13,7 @@ from kmm.api.loader import KernelMapping
 from kmm.api.module import ModuleSpec
 from kmm.rules.hub.catalog import Catalog, Offer
 from kmm.rules.hub.claims import Claimed
-from kmm.rules.hub.revisions import Revision
+from kmm.rules.hub.revisions import SpecRevision
 
 Offers = Mapping[str, Offer | None]
 """By kernel."""
@@ -63,7 +63,7 @@ class Delivery:
 
 
 def offers_for(
-    catalog: Catalog, revision: Revision, claimed: Claimed, have: Delivery | None
+    catalog: Catalog, revision: SpecRevision, claimed: Claimed, have: Delivery | None
 ) -> Offers:
     kernels = dict(claimed.kernels)
     if claimed.full and have:
@@ -74,7 +74,7 @@ def offers_for(
 
 
 def upgrade(
-    catalog: Catalog, revision: Revision, offers: Offers, have: Delivery | None
+    catalog: Catalog, revision: SpecRevision, offers: Offers, have: Delivery | None
 ) -> Delivery | None:
     """Return as much of the revision as has its images, or None if that is no Module to give."""
     spec = revision.snapshot.module_spec

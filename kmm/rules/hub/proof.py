@@ -1,10 +1,11 @@
 """Whether the clusters have shown that the latest revision works."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
-from kmm.api.hub import FleetSnapshot
+from kmm.rules.hub.claims import Architectures
 from kmm.rules.hub.cluster import Context, Standing
-from kmm.rules.hub.revisions import Revision
+from kmm.rules.hub.revisions import SpecRevision
+from kmm.rules.module.revisions import id_of, same_driver, snapshot_of
 
 
 def canary_passed(context: Context, standings: Sequence[Standing]) -> bool:
@@ -15,7 +16,7 @@ def canary_passed(context: Context, standings: Sequence[Standing]) -> bool:
     if any(t and t.revision == latest.name and t.succeeded and t.upgraded_a_node for t in turns):
         return True
     # Where no node can be upgraded, the most that a cluster can show is that it stays healthy.
-    nothing_to_upgrade = proven is None or not _changes_driver(proven, latest, standings, context)
+    nothing_to_upgrade = proven is None or not _reloads_a_node(context, proven, standings)
     return nothing_to_upgrade and any(map(serves_latest, standings))
 
 
@@ -31,23 +32,21 @@ def serves_latest(standing: Standing) -> bool:
     return credible and soaked and serving
 
 
-def _changes_driver(
-    old: Revision, new: Revision, standings: Sequence[Standing], context: Context
-) -> bool:
-    """Whether the edit does more to the driver than to add mappings for unserved kernels."""
-    if _plugins(old.snapshot) != _plugins(new.snapshot):
+def _reloads_a_node(context: Context, old: SpecRevision, standings: Sequence[Standing]) -> bool:
+    """Whether a spoke would tell the latest revision from the old one on a node that it serves."""
+    both = (old, context.history.latest)
+    before, after = (id_of(snapshot_of(each.snapshot.module_spec)) for each in both)
+    if before.plugin != after.plugin or bool(before.driver) != bool(after.driver):
         return True
-    if not (old.snapshot.module_spec.module_loader and new.snapshot.module_spec.module_loader):
-        return old.snapshot.module_spec.module_loader != new.snapshot.module_spec.module_loader
-    before, after = map(context.catalog.spoke_container, (old, new))
-    if not set(before.fallback_kernel_mappings) <= set(after.fallback_kernel_mappings):
-        return True
-    if (before.version, before.modprobe) != (after.version, after.modprobe):
-        return True
-    kernels = {pair for each in standings for pair in each.claimed.kernels.items()}
-    offers = ([context.catalog.offer(r, *pair) for r in (old, new)] for pair in kernels)
-    return any(was and (now is None or was.mapping != now.mapping) for was, now in offers)
+    for kernel in {each for standing in standings for each in _kernels(standing).items()}:
+        was, now = (context.catalog.offer(revision, *kernel) for revision in both)
+        # A node keeps its driver when its mapping goes, and has none to lose when one comes.
+        if was and now and not all(map(same_driver, was.drivers, now.drivers)):
+            return True
+    return False
 
 
-def _plugins(snapshot: FleetSnapshot) -> object:
-    return snapshot.module_spec.dra, snapshot.module_spec.device_plugin
+def _kernels(standing: Standing) -> Mapping[str, Architectures]:
+    """A cluster whose claim is lost or full may still run any kernel that it has a mapping for."""
+    mapped = standing.kept.delivery.mappings if standing.kept else {}
+    return {**dict.fromkeys(mapped, ()), **standing.claimed.kernels}

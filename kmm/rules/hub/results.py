@@ -12,7 +12,7 @@ from kmm.rules.hub.delivery import Delivery
 from kmm.rules.hub.feedback import Report
 from kmm.rules.hub.rollout import Gate
 from kmm.rules.hub.states import ClusterState, Finding
-from kmm.rules.hub.turns import Turn
+from kmm.rules.hub.turns import ClusterTurn
 from kmm.rules.text import join_first
 
 _UNWRITTEN = "the hub has yet to write its ManifestWork"
@@ -109,7 +109,9 @@ def _of_module(context: Context, gate: Gate, standing: Standing) -> Iterator[Fin
         yield Finding(ClusterState.APPLYING, report.progress if unchanged else _UNWRITTEN)
 
 
-def _reported_failure(report: Report, turn: Turn | None, delivery: Delivery) -> Finding | None:
+def _reported_failure(
+    report: Report, turn: ClusterTurn | None, delivery: Delivery
+) -> Finding | None:
     failure = report.failure
     if failure is None or not turns.is_about_turn(turn, report):
         return None
@@ -130,7 +132,7 @@ def _failure_of(state: ClusterState, standing: Standing) -> Finding:
     return Finding(state, standing.report.progress if standing.reachable else "it went silent")
 
 
-def _progress_of(turn: Turn, standing: Standing) -> Finding:
+def _progress_of(turn: ClusterTurn, standing: Standing) -> Finding:
     if turn.healthy_since:
         return Finding(ClusterState.SOAKING, f"healthy since {turn.healthy_since:%FT%TZ}")
     return Finding(ClusterState.UPGRADING, standing.report.progress)

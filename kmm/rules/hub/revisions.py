@@ -1,12 +1,16 @@
-"""The specs that a ManagedClusterModule has had, and which of them is proven."""
+"""The specs that a ManagedClusterModule has had, and which of them is proven.
 
-from collections.abc import Collection, Iterable, Sequence
+Each is a ControllerRevision, whose number is 0 until the spec is proven. None is ever edited: a
+proof stores the spec again with the highest number, and the earlier copy is then deleted.
+"""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from msgspec.structs import replace
 
 from informers.resource import Object
-from informers.writes import Action, Create, Delete, Patch, Write
+from informers.writes import Action, Delete, Write
 from kmm import labels
 from kmm.api.core import Json
 from kmm.api.hub import (
@@ -17,37 +21,39 @@ from kmm.api.hub import (
     ManagedClusterModule,
 )
 from kmm.api.module import ModuleSpec
-from kmm.rules import names
+from kmm.rules import controller_revisions, names
 
 
 @dataclass(frozen=True, slots=True)
-class Revision:
+class SpecRevision:
     name: str
     """A hash of the snapshot."""
     snapshot: FleetSnapshot
 
+    @staticmethod
+    def of(snapshot: FleetSnapshot) -> "SpecRevision":
+        return SpecRevision(names.digest(snapshot), snapshot)
+
 
 @dataclass(frozen=True, slots=True)
 class History:
-    latest: Revision
+    latest: SpecRevision
     """The spec as it is now, stored or not."""
-    proven: Revision | None
+    proven: SpecRevision | None
+    by_name: Mapping[str, SpecRevision]
     stored: Sequence[FleetRevision]
-
-    def get(self, name: str) -> Revision | None:
-        if name == self.latest.name:
-            return self.latest
-        return next((_revision(each) for each in self.stored if _name(each) == name), None)
+    """The last proven first."""
 
 
 def read_history(fleet: ManagedClusterModule, stored: Iterable[FleetRevision]) -> History:
     # Pausing must reach the clusters at once, so it is no new revision.
     spec = with_paused(fleet.spec.module_spec, False)
-    snapshot = FleetSnapshot(fleet.spec.spoke_namespace, spec)
+    latest = SpecRevision.of(FleetSnapshot(fleet.spec.spoke_namespace, spec))
     ours = (each for each in stored if not belongs_to_namesake(fleet, each))
-    last_proven_first = sorted(ours, key=lambda each: -each.revision)
-    proven = next((_revision(each) for each in last_proven_first if each.revision), None)
-    return History(Revision(names.digest(snapshot), snapshot), proven, last_proven_first)
+    ranked = sorted(ours, key=lambda each: -each.revision)
+    revisions = [SpecRevision.of(each.data) for each in ranked]
+    proven = revisions[0] if ranked and ranked[0].revision else None
+    return History(latest, proven, {each.name: each for each in (*revisions, latest)}, ranked)
 
 
 def belongs_to_namesake(fleet: ManagedClusterModule, obj: Object) -> bool:
@@ -76,30 +82,33 @@ def plan_history(
     history: History,
     in_use: Collection[str],
     latest_is_proven: bool,
-) -> list[Write]:
-    """Store the latest spec, record that it is proven, and delete those that nothing needs."""
+) -> Iterator[Write]:
+    """Store the latest spec, record that it is proven, and delete the copies that nothing needs."""
     latest, subjects = history.latest, [fleet.metadata.key]
-    fields = {"managed_cluster_module": fleet.metadata.name, "revision": latest.name}
-    stored = next((each for each in history.stored if _name(each) == latest.name), None)
-    if stored is None:
-        metadata = owned_metadata(fleet, namespace, f"{fleet.metadata.name}-{latest.name}")
-        body = {"metadata": metadata, "data": latest.snapshot, "revision": 0}
-        action = Action("record revision", "the spec has changed", fields)
-        return [Write(Create(FLEET_REVISIONS, body), subjects, [action])]
+    copies = [each for each in history.stored if each.data == latest.snapshot]
+    trusted = bool(copies) and latest_is_proven and history.proven != latest
+    number = history.stored[0].revision + 1 if trusted else copies[0].revision if copies else 0
+    name = _stored_name(fleet, latest.snapshot, number)
+    if not any(each.metadata.name == name for each in copies):
+        fields = {"managed_cluster_module": fleet.metadata.name, "revision": latest.name}
+        action = (
+            Action("trust revision", "it has proven itself, and no cluster awaits it", fields)
+            if trusted
+            else Action("record revision", "clusters may come to need it", fields)
+        )
+        metadata = owned_metadata(fleet, namespace, name)
+        create = controller_revisions.create(FLEET_REVISIONS, metadata, number, latest.snapshot)
+        # No cluster gets a spec that is not stored.
+        yield Write(create, subjects, [action], independent=bool(copies))
+        return
 
-    writes = []
-    if latest_is_proven and history.proven != latest:
-        patch = Patch(FLEET_REVISIONS, stored, {"revision": history.stored[0].revision + 1})
-        action = Action("trust revision", "it has proven itself, and no cluster awaits it", fields)
-        writes.append(Write(patch, subjects, [action], independent=True))
-    needed = {*in_use, latest.name, history.proven.name if history.proven else ""}
-    unused = (each for each in history.stored if _name(each) not in needed)
-    return writes + [Write(Delete(FLEET_REVISIONS, e), subjects, independent=True) for e in unused]
+    unmet = {*in_use, history.proven.name if history.proven else ""} - {latest.name}
+    for each in history.stored:
+        if (revision := SpecRevision.of(each.data).name) in unmet:
+            unmet.remove(revision)
+        elif each.metadata.name != name:
+            yield Write(Delete(FLEET_REVISIONS, each), subjects, independent=True)
 
 
-def _name(stored: FleetRevision) -> str:
-    return stored.metadata.name.rpartition("-")[2]
-
-
-def _revision(stored: FleetRevision) -> Revision:
-    return Revision(_name(stored), stored.data)
+def _stored_name(fleet: ManagedClusterModule, snapshot: FleetSnapshot, number: int) -> str:
+    return names.unique(fleet.metadata.name, fleet.metadata.uid, snapshot, number)

@@ -11,10 +11,10 @@ from typing import NamedTuple
 from kmm.rules.hub import cluster, proof
 from kmm.rules.hub.cluster import Context, Standing
 from kmm.rules.hub.delivery import is_unserved
-from kmm.rules.hub.revisions import Revision
+from kmm.rules.hub.revisions import SpecRevision
 from kmm.rules.hub.states import ClusterState
-from kmm.rules.hub.turns import Turn
-from kmm.rules.hub.works import Assignment
+from kmm.rules.hub.turns import ClusterTurn
+from kmm.rules.hub.works import ClusterAssignment
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,7 +28,7 @@ class Gate:
     """The upgrading clusters that are unreachable. The driver may be the cause."""
 
 
-class Rollout(NamedTuple):
+class RolloutStep(NamedTuple):
     gate: Gate
     standings: list[Standing]
     """With `kept` set to what each cluster gets."""
@@ -36,7 +36,7 @@ class Rollout(NamedTuple):
     """The latest revision is proven, and no reachable cluster still has to take it."""
 
 
-def roll_out(context: Context, standings: Sequence[Standing]) -> Rollout:
+def roll_out(context: Context, standings: Sequence[Standing]) -> RolloutStep:
     if context.pace is None:
         return _all_at_once(context, standings)
     turns = [(each, turn) for each in standings if (turn := current_turn(context, each))]
@@ -59,7 +59,7 @@ def roll_out(context: Context, standings: Sequence[Standing]) -> Rollout:
     free = 0 if gate.halted or context.paused else max(0, limit - gate.upgrading)
     chosen = {each.name for each in sorted(eligible, key=_order)[:free]}
     loss_accepted = any(_accepts_loss(context, each) for each in standings)
-    return Rollout(
+    return RolloutStep(
         replace(gate, upgrading=gate.upgrading + len(chosen)),
         [
             _begin_turn(context, s, loss_accepted) if s.name in chosen else _sparing_a_failure(s)
@@ -69,7 +69,7 @@ def roll_out(context: Context, standings: Sequence[Standing]) -> Rollout:
     )
 
 
-def current_turn(context: Context, standing: Standing) -> Turn | None:
+def current_turn(context: Context, standing: Standing) -> ClusterTurn | None:
     """Return the cluster's turn, unless an edit or a retry has overtaken it."""
     turn = standing.turn
     if turn is None or _is_retried(context, standing):
@@ -106,7 +106,7 @@ def _is_retried(context: Context, standing: Standing) -> bool:
     return bool(turn.failure) or (turn.is_open and not standing.reachable)
 
 
-def _all_at_once(context: Context, standings: Sequence[Standing]) -> Rollout:
+def _all_at_once(context: Context, standings: Sequence[Standing]) -> RolloutStep:
     def given(standing: Standing) -> Standing:
         delivery = standing.upgraded
         # Until its images are there, a revision would change only the fallback.
@@ -114,32 +114,35 @@ def _all_at_once(context: Context, standings: Sequence[Standing]) -> Rollout:
             delivery = standing.kept.delivery
         if delivery is None:
             return standing
-        return _sparing_a_failure(replace(standing, kept=Assignment(delivery, None, context.retry)))
+        return _sparing_a_failure(
+            replace(standing, kept=ClusterAssignment(delivery, None, context.retry))
+        )
 
     passed = any(map(proof.serves_latest, standings))
     failing = any(each.report.current and each.report.failure for each in standings)
     first = context.history.proven is None
-    return Rollout(Gate(passed), list(map(given, standings)), passed and (first or not failing))
+    return RolloutStep(Gate(passed), list(map(given, standings)), passed and (first or not failing))
 
 
-def _trusted(context: Context, gate: Gate, standings: Sequence[Standing]) -> Revision:
+def _trusted(context: Context, gate: Gate, standings: Sequence[Standing]) -> SpecRevision:
     """Return the revision that new clusters get."""
     history = context.history
     if gate.canary_passed and not gate.halted:
         return history.latest
     # Before any cluster has reported, the nearest to a proven spec is the one first installed.
     installed = (s.kept.delivery.revision for s in standings if s.kept and not s.turn)
-    return history.proven or next(filter(None, map(history.get, installed)), history.latest)
+    known = (history.by_name[name] for name in installed if name in history.by_name)
+    return history.proven or next(known, history.latest)
 
 
-def _without_a_turn(context: Context, standing: Standing, trusted: Revision) -> Standing:
+def _without_a_turn(context: Context, standing: Standing, trusted: SpecRevision) -> Standing:
     """Install a new cluster, and move an unaffected one to the latest revision once it is safe."""
     kept, upgraded = standing.kept, standing.upgraded
     if trusted.name != context.history.latest.name:
         is_new = kept is None and standing.claimed.kernels
         return cluster.start_with(context, standing, trusted) if is_new else standing
     if kept is None:
-        return replace(standing, kept=Assignment(upgraded)) if upgraded else standing
+        return replace(standing, kept=ClusterAssignment(upgraded)) if upgraded else standing
     unaffected = not (standing.outdated or standing.lacks_images)
     if upgraded and unaffected and kept.delivery.revision != trusted.name:
         return replace(standing, kept=replace(kept, delivery=upgraded))
@@ -174,7 +177,7 @@ def _begin_turn(context: Context, standing: Standing, loss_accepted: bool) -> St
     assert upgraded is not None
     # A second mistyped selector must not pass for a fix of the first.
     emptied = standing.turn is not None and standing.turn.failure is ClusterState.NO_NODES_LEFT
-    turn = Turn(
+    turn = ClusterTurn(
         upgraded.revision,
         previous=kept.delivery.revision if kept else "",
         retry=context.retry,
@@ -183,4 +186,4 @@ def _begin_turn(context: Context, standing: Standing, loss_accepted: bool) -> St
         must_keep_nodes=(standing.report.selects_nodes or emptied) and not loss_accepted,
         loss_accepted=loss_accepted,
     )
-    return replace(standing, kept=Assignment(upgraded, turn, context.retry))
+    return replace(standing, kept=ClusterAssignment(upgraded, turn, context.retry))

@@ -12,7 +12,7 @@ from kmm.rules.hub.feedback import Report
 from kmm.rules.hub.states import ClusterState
 
 
-class Turn(Value, frozen=True):
+class ClusterTurn(Value, frozen=True):
     revision: str
     previous: str
     """The revision that the cluster had before."""
@@ -63,7 +63,9 @@ class Pace:
         )
 
 
-def advance(turn: Turn, report: Report | None, pace: Pace, paused: bool, now: datetime) -> Turn:
+def advance(
+    turn: ClusterTurn, report: Report | None, pace: Pace, paused: bool, now: datetime
+) -> ClusterTurn:
     """Take in what the cluster says. An unreachable one says nothing, whatever it said last."""
     if report is None:
         turn = turn if turn.finished else replace(turn, healthy_since=None)
@@ -81,14 +83,14 @@ def advance(turn: Turn, report: Report | None, pace: Pace, paused: bool, now: da
     return replace(turn, finished=True) if report and report.healthy else turn
 
 
-def due_at(turn: Turn, pace: Pace) -> datetime | None:
+def due_at(turn: ClusterTurn, pace: Pace) -> datetime | None:
     """Return when an open turn's soak is over, or else its deadline."""
     if turn.healthy_since:
         return turn.healthy_since + pace.soak
     return turn.started_at + pace.deadline if turn.started_at and pace.deadline else None
 
 
-def is_about_turn(turn: Turn | None, report: Report) -> bool:
+def is_about_turn(turn: ClusterTurn | None, report: Report) -> bool:
     """Whether the report is about the Module, and the retry, that the cluster was last sent."""
     if report.refusal:
         return True
@@ -97,7 +99,7 @@ def is_about_turn(turn: Turn | None, report: Report) -> bool:
     return report.current and not retry_unseen
 
 
-def _hear(turn: Turn, report: Report, now: datetime) -> Turn:
+def _hear(turn: ClusterTurn, report: Report, now: datetime) -> ClusterTurn:
     turn = replace(turn, upgraded_a_node=turn.upgraded_a_node or report.upgraded_a_node)
     if report.healthy and turn.must_keep_nodes and not (report.selects_nodes or turn.finished):
         return replace(turn, healthy_since=None, failure=ClusterState.NO_NODES_LEFT)

@@ -17,33 +17,35 @@ from kmm.rules import names
 from kmm.rules.hub.delivery import Delivery
 from kmm.rules.hub.feedback import manifest_config
 from kmm.rules.hub.revisions import owned_metadata, with_paused
-from kmm.rules.hub.turns import Turn
+from kmm.rules.hub.turns import ClusterTurn
 
 
 @dataclass(frozen=True, slots=True)
-class Assignment:
+class ClusterAssignment:
     """All that the hub decides for a cluster."""
 
     delivery: Delivery
-    turn: Turn | None = None
+    turn: ClusterTurn | None = None
     retry: str = ""
     """The retry annotation of the cluster's Module."""
 
 
-def read_assignment(work: ManifestWork | None) -> Assignment | None:
+def read_assignment(work: ManifestWork | None) -> ClusterAssignment | None:
     """The Go hub's ManifestWorks name no revision."""
     if work is None or (module := work.module) is None:
         return None
     notes, turn = work.metadata.annotations, None
     if labels.FLEET_TURN in notes:
         with suppress(msgspec.DecodeError):
-            turn = msgspec.json.decode(notes[labels.FLEET_TURN], type=Turn)
+            turn = msgspec.json.decode(notes[labels.FLEET_TURN], type=ClusterTurn)
     spec = with_paused(module.spec, False)
     delivery = Delivery(notes.get(labels.FLEET_REVISION, ""), module.metadata.namespace, spec)
-    return Assignment(delivery, turn, module.metadata.annotations.get(labels.ROLLOUT_RETRY, ""))
+    return ClusterAssignment(
+        delivery, turn, module.metadata.annotations.get(labels.ROLLOUT_RETRY, "")
+    )
 
 
-def work_spec(fleet: ManagedClusterModule, assignment: Assignment) -> WorkSpec:
+def work_spec(fleet: ManagedClusterModule, assignment: ClusterAssignment) -> WorkSpec:
     module = Key(assignment.delivery.namespace, fleet.metadata.name)
     spec = with_paused(assignment.delivery.spec, fleet.spec.module_spec.upgrade_policy.paused)
     notes = {labels.SPEC_HASH: names.digest(spec)}
@@ -58,7 +60,7 @@ def plan_work(
     fleet: ManagedClusterModule,
     cluster: str,
     work: ManifestWork | None,
-    assignment: Assignment,
+    assignment: ClusterAssignment,
     actions: Sequence[Action],
 ) -> Write | None:
     turn = msgspec.json.encode(assignment.turn).decode() if assignment.turn else None
