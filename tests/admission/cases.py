@@ -77,6 +77,7 @@ def window(**fields):
 
 
 VALID = {
+    "a window with ranges that wrap": window(schedule="50-10/5 22-2 28-3 nov-feb sat-sun"),
     "a window": window(schedule="*/15 2,14 1-7 jan-Mar SUN", timeZone="America/Port-au-Prince"),
     "every control of a rollout": policy(
         strategy="Rolling",
