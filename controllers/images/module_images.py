@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from controllers.helpers.watches import module_watches
+from controllers.images import takeover
 from controllers.images.requesters import CONFIG_REVIEWED, as_problems
 from controllers.runtime.controller import Watch, itself
 from controllers.runtime.writer import Writer
@@ -95,6 +96,8 @@ def _update(module: Module, config: ModuleImagesConfig, spec: MicSpec) -> list[R
     if not (config.metadata.owner_references or module.metadata.deleting):
         owned = {"metadata": {"ownerReferences": [MODULES.as_owner(module)]}}
         requests.append(Patch(MICS, config, owned))
+    if takeover.needs_no_update(config, spec):
+        return requests
     return requests + image_configs.update_spec(config, spec)
 
 

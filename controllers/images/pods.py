@@ -7,20 +7,17 @@ from typing import NamedTuple
 
 import msgspec
 
+from controllers.images import takeover
 from controllers.images.build_inputs import Inputs
 from informers.resource import Key, Value
 from informers.writes import Create, Delete, Patch, Request, remove_finalizers
 from kmm import labels
 from kmm.api.core import PODS, Pod
 from kmm.api.images import MICS, ImageState, ModuleImagesConfig
-from kmm.manifests.image_pods import COMPONENTS, ImageRequest, kernel_label
+from kmm.manifests.image_pods import COMPONENTS, ImageRequest
 from kmm.rules import names, pods
 from kmm.rules.images.jobs import Job, Stage
-from kmm.rules.images.pipeline import BEING_MADE
 
-_GO_FINALIZERS = (labels.GC_DELAY_FINALIZER, labels.JOB_EVENT_FINALIZER)
-_GO_OWNER = "ModuleBuildSignConfig"
-"""It owns the Go operator's build and sign Pods, and is named after their config."""
 _MAX_TERMINATING = 2
 """No Pod replaces so many that are still stopping, or deleting each would make them pile up."""
 
@@ -44,8 +41,9 @@ class CurrentJobs(NamedTuple):
 def config_of(pod: Pod) -> list[Key]:
     meta, owner = pod.metadata, pod.metadata.controller
     if owner:
-        return [Key(meta.namespace, owner.name)] if owner.kind in (MICS.kind, _GO_OWNER) else []
-    return [pods.module_of(meta)] if set(_GO_FINALIZERS) & set(meta.finalizers) else []
+        for_config = owner.kind in (MICS.kind, takeover.POD_OWNER)
+        return [Key(meta.namespace, owner.name)] if for_config else []
+    return [pods.module_of(meta)] if set(takeover.FINALIZERS) & set(meta.finalizers) else []
 
 
 def stage_of(pod: Pod) -> Stage:
@@ -77,7 +75,7 @@ def current_jobs(
         if meta.deleting or (job.stage.makes_image and job.stage not in request.stages):
             continue
         if origin is None:
-            if _may_finish(job, request, state):
+            if takeover.may_finish(job, request, state):
                 by_stage.setdefault(job.stage, job)
             continue
         owner = meta.controller
@@ -122,7 +120,7 @@ def discard(job: Job, now: datetime, gc_delay: float) -> Sequence[Request]:
         retire = {"metadata": {"annotations": {labels.APPLIED: "{}"}}}
         retired = meta.deleting or origin_of(pod) == PodOrigin()
         return [] if retired else [Patch(PODS, pod, retire, if_unchanged=False)]
-    release = remove_finalizers(PODS, pod, *_GO_FINALIZERS)
+    release = remove_finalizers(PODS, pod, *takeover.FINALIZERS)
     # Without a kubelet, nobody would confirm the deletion.
     if pods.awaits_deletion(meta) or (job.node_down and meta.deletion_grace_period_seconds):
         return [*release, Delete(PODS, pod, force=job.node_down)]
@@ -136,13 +134,3 @@ def _origin(request: ImageRequest, stage: Stage, inputs: Inputs) -> PodOrigin:
     # A signing belongs to one build, so its hash covers the build too.
     so_far = [request.pod(each) for each in request.stages[: request.stages.index(stage) + 1]]
     return PodOrigin(name, names.digest(so_far, trigger, inputs.dockerfile), inputs.secrets)
-
-
-def _may_finish(job: Job, request: ImageRequest, state: ImageState) -> bool:
-    """Whether a Pod of the Go operator is kept. A build that it would push unsigned is not."""
-    kernel = job.pod.metadata.labels.get(labels.TARGET_KERNEL)
-    return (
-        state.status in BEING_MADE
-        and (job.stage,) == request.stages[-1:]
-        and kernel == kernel_label(request.image.kernel_version)
-    )

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from controllers.helpers.watches import COALESCE_SECONDS
+from controllers.images import takeover
 from controllers.images.build_inputs import InputReader, Inputs
 from controllers.images.plan import (
     ConfigSnapshot,
@@ -23,12 +24,10 @@ from controllers.images.pods import config_of, current_jobs, origin_of, stage_of
 from controllers.images.requesters import Requester, Requesters
 from controllers.runtime.controller import Watch, each
 from controllers.runtime.writer import Writer
-from informers.cache import Cache
 from informers.client import Client
 from informers.resource import Key
 from informers.store import Store
-from kmm import labels
-from kmm.api.core import PODS, Node, Pod
+from kmm.api.core import Node, Pod
 from kmm.api.images import BuiltFor, ImageState, ModuleImagesConfig
 from kmm.api.preflight import PREFLIGHTS
 from kmm.manifests.image_pods import ImageRequest
@@ -51,11 +50,6 @@ class ImageStores(NamedTuple):
     go_pullers: Store[Pod]
     """The Go operator's pull Pods, which lack that label."""
     nodes: Store[Node]
-
-
-def watch_go_pullers(cache: Cache, namespace: str = "") -> Store[Pod]:
-    selector = f"{labels.IMAGE_OWNER},!{labels.MODULE_NAME}"
-    return cache.watch(PODS, labels=selector, namespace=namespace)
 
 
 class ImageReconciler:
@@ -130,7 +124,7 @@ class ImageReconciler:
                 self._settings,
                 for_preflight,
             )
-            state = states.get(name, ImageState(name))
+            state = takeover.read_state(spec, states.get(name, ImageState(name)))
             to_make = bool(request.stages) and not is_settled(spec, state)
             inputs = reader.read(request) if to_make else Inputs()
             current = current_jobs(jobs, config, request, state, inputs)

@@ -36,7 +36,7 @@ class Requester:
     obj: Object | None
     """The object that gets the events."""
     config_is_inherited: bool = False
-    """The config is an earlier operator's, and is about to be given its images' architectures."""
+    """The config is the Go operator's, and is about to be given its images' architectures."""
 
 
 class Requesters(Protocol):

@@ -12,11 +12,8 @@ from informers.resource import Key, Value
 from informers.transport import ApiError
 from kmm import labels
 
-USUAL_LEASE = Key("kmm-operator-system", "kmm.sigs.x-k8s.io")
-_USUAL_LEASES = {
-    "kmm.manager": USUAL_LEASE,
-    "kmm.hub": USUAL_LEASE._replace(name="kmm-hub.sigs.x-k8s.io"),
-}
+_USUAL_NAMESPACE = "kmm-operator-system"
+_USUAL_NAMES = {"kmm.manager": "kmm.sigs.x-k8s.io", "kmm.hub": "kmm-hub.sigs.x-k8s.io"}
 REFRESH_SECONDS = 5
 
 
@@ -49,15 +46,13 @@ class Leadership:
 
 
 def manager_leases(client: Client, program: str = "kmm.manager") -> list[Lease]:
-    """A Lease that only an earlier release has held has no label, so it is found by its name."""
-    usual = _USUAL_LEASES[program]
+    """A user who may not list Leases may still be able to read the one in the usual place."""
     try:
-        labelled = list(client.list(LEASES, labels=f"{labels.LEASE_OF}={program}"))
-        return labelled or list(client.list(LEASES, fields=f"metadata.name={usual.name}"))
+        return list(client.list(LEASES, labels=f"{labels.LEASE_OF}={program}"))
     except ApiError as error:
         if error.code != 403:
             raise
-    lease = client.get(LEASES, usual)
+    lease = client.get(LEASES, Key(_USUAL_NAMESPACE, _USUAL_NAMES[program]))
     return [lease] if lease else []
 
 

@@ -10,7 +10,8 @@ from controllers.hub.caches import HubCaches
 from controllers.hub.images import ClusterImagesReconciler, FleetRequesters
 from controllers.hub.metrics import FleetMetrics
 from controllers.hub.reconciler import FleetReconciler, InstallationCheck
-from controllers.images.reconciler import ImageReconciler, ImageStores, watch_go_pullers
+from controllers.images.reconciler import ImageReconciler, ImageStores
+from controllers.images.takeover import watch_go_pullers
 from controllers.runtime.controller import Controller
 from controllers.runtime.events import Recorder
 from controllers.runtime.writer import Writer

@@ -10,8 +10,9 @@ from controllers.device_plugin import DevicePluginReconciler
 from controllers.dra import DRAReconciler
 from controllers.helpers.watches import COALESCE_SECONDS, status_delay
 from controllers.images.module_images import ModuleImagesReconciler
-from controllers.images.reconciler import ImageReconciler, ImageStores, watch_go_pullers
+from controllers.images.reconciler import ImageReconciler, ImageStores
 from controllers.images.requesters import ModuleRequesters
+from controllers.images.takeover import watch_go_pullers
 from controllers.module.reconciler import ModuleReconciler
 from controllers.namespace import NamespaceReconciler
 from controllers.node.reconciler import NodeReconciler

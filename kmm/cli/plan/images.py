@@ -3,8 +3,6 @@
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from msgspec.structs import replace
-
 from kmm.api.images import ImageSpec, ImageState
 from kmm.api.revision import Snapshot
 from kmm.cli.plan.model import Image, Presence
@@ -54,8 +52,7 @@ class KnownImages:
     def _was_tried(self, image: ImageSpec) -> bool:
         if image.build and image.build.dockerfile_config_map.name in self.edited_dockerfiles:
             return False
-        # An earlier release's entries name no architecture.
-        return image in self.tried or replace(image, architecture="") in self.tried
+        return image in self.tried
 
 
 def plugin_images(revisions: Iterable[Snapshot]) -> list[str]:

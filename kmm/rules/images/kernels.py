@@ -101,8 +101,8 @@ def mapping_for(container: LoaderContainer, kernel: str) -> KernelMapping | None
             return mapping
         if mapping.regexp:
             program = compile_pattern(mapping.regexp).program
-            if program is None:  # An earlier release stored a revision that is past the limit.
-                return None
+            if program is None:
+                return None  # It may have been meant for this kernel, so no later mapping is tried.
             if program.search(kernel):
                 return mapping
     return None

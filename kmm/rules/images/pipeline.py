@@ -117,10 +117,7 @@ def _carried_over(image: ImageSnapshot) -> ImageState:
 
 
 def _must_replace_unsigned(image: ImageSnapshot) -> bool:
-    # The Go operator, which counts no retries, pushes a build under its final name unsigned.
-    spec, state = image.spec, image.state
-    left_by_go_operator = bool(spec.build and state.status and state.retries is None)
-    return bool(spec.sign) and (state.unsigned or left_by_go_operator)
+    return bool(image.spec.sign) and image.state.unsigned
 
 
 def _was_just_missing(image: ImageSnapshot) -> bool:

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 import re2
@@ -65,6 +65,16 @@ def between(path: str, least: int, most: int) -> Rule:
     message = f"is out of range; use a number from {least} to {most}"
     cel = f"self >= {least} && self <= {most}"
     return Rule(path, message, lambda value, _: least <= value <= most, cel)
+
+
+def number_or_percentage(path: str, least: int, least_percent: Literal[0, 1] = 1) -> Rule:
+    percentage = Text((f"^({'0|' if least_percent == 0 else ''}[1-9][0-9]?|100)%$",))
+    return Rule(
+        path,
+        f"is out of range; use a number from {least}, without quotes, or {least_percent}% to 100%",
+        lambda most, _: most >= least if isinstance(most, int) else percentage.holds(most),
+        f"type(self) == int ? self >= {least} : {percentage.cel('self')}",
+    )
 
 
 def _find(value: Any, steps: list[str], at: str) -> Iterator[tuple[str, Any]]:

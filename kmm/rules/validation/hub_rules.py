@@ -7,7 +7,14 @@ from informers.resource import Meta
 from kmm.api.hub import ManagedClusterModule
 from kmm.api.module import Module
 from kmm.rules.validation import module_rules
-from kmm.rules.validation.checks import Rule, Text, at_most, optional, required
+from kmm.rules.validation.checks import (
+    Rule,
+    Text,
+    at_most,
+    number_or_percentage,
+    optional,
+    required,
+)
 
 _PROGRESSIVE = "spec.rolloutStrategy.progressive"
 _DURATION = r"0|([0-9]{1,6}(\.[0-9]{1,9})?(ms|s|m|h)){1,4}"
@@ -34,16 +41,6 @@ def under_module_spec(text: str) -> str:
     return moved.replace("request.namespace", "object.spec.spokeNamespace")
 
 
-def _number_or_percentage(field: str, least: int) -> Rule:
-    percentage = Text((f"^([{least}-9]|[1-9][0-9]|100)%$",))
-    return Rule(
-        f"{_PROGRESSIVE}.{field}",
-        f"is out of range; use a number from {least}, without quotes, or {least}% to 100%",
-        lambda value, _: value >= least if isinstance(value, int) else percentage.holds(value),
-        f"type(self) == int ? self >= {least} : {percentage.cel('self')}",
-    )
-
-
 def _rules() -> Iterator[Rule]:
     message = "is no namespace's name; use up to 63 lower-case letters, digits and '-'"
     yield required("spec.spokeNamespace", Text(("^[a-z0-9]([-a-z0-9]*[a-z0-9])?$",)), message)
@@ -66,8 +63,8 @@ def _rules() -> Iterator[Rule]:
         "self != 'Progressive'"
         " || object.spec.?moduleSpec.?upgradePolicy.?strategy.orValue('') == 'Rolling'",
     )
-    yield _number_or_percentage("maxConcurrency", 1)
-    yield _number_or_percentage("maxFailures", 0)
+    yield number_or_percentage(f"{_PROGRESSIVE}.maxConcurrency", 1)
+    yield number_or_percentage(f"{_PROGRESSIVE}.maxFailures", 0, least_percent=0)
     message = "is no duration; write it like 90s or 1h30m"
     yield optional(f"{_PROGRESSIVE}.minSuccessTime", Text((f"^({_DURATION})$",)), message)
     deadline = Text((f"^(None|{_DURATION})$",))

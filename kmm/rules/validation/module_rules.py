@@ -6,7 +6,16 @@ from kmm.api.loader import LoaderContainer
 from kmm.api.module import Module
 from kmm.api.rollout import UpgradePolicy
 from kmm.rules.images import patterns
-from kmm.rules.validation.checks import Rule, Text, at_most, between, one_of, optional, required
+from kmm.rules.validation.checks import (
+    Rule,
+    Text,
+    at_most,
+    between,
+    number_or_percentage,
+    one_of,
+    optional,
+    required,
+)
 from kmm.rules.validation.window_rules import window_rules
 
 _LOADER = "spec.moduleLoader.container"
@@ -305,21 +314,10 @@ def _modprobe() -> Iterator[Rule]:
 
 def _upgrade_policy() -> Iterator[Rule]:
     path = "spec.upgradePolicy"
-    percentage = Text(("^([1-9][0-9]?|100)%$",))
-    yield Rule(
-        f"{path}.maxUnavailable",
-        "is out of range; use a number from 1, without quotes, or 1% to 100%",
-        lambda most, _: most >= 1 if isinstance(most, int) else percentage.holds(most),
-        f"type(self) == int ? self >= 1 : {percentage.cel('self')}",
-    )
+    yield number_or_percentage(f"{path}.maxUnavailable", 1)
     for field, least in (("progressDeadlineSeconds", 1), ("minReadySeconds", 0)):
         yield between(f"{path}.{field}", least, _MAX_SECONDS)
-    yield Rule(
-        f"{path}.maxRemovals",
-        "is out of range; use a number from 0, without quotes, or 1% to 100%",
-        lambda most, _: most >= 0 if isinstance(most, int) else percentage.holds(most),
-        f"type(self) == int ? self >= 0 : {percentage.cel('self')}",
-    )
+    yield number_or_percentage(f"{path}.maxRemovals", 0)
     yield between(f"{path}.drainTimeoutSeconds", 1, _MAX_SECONDS)
     yield optional(f"{path}.topologyKey", _LABEL_NAME, "is no label name; give a node label's key")
     yield Rule(
