@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 from importlib.metadata import version
+from itertools import chain
 from typing import Any
 
 import click
@@ -25,7 +26,7 @@ from kmm.api.preflight import PREFLIGHTS
 from kmm.api.revision import REVISIONS
 from kmm.cli.cluster import ClusterState
 from kmm.cli.leader import manager_leases
-from kmm.cli.redaction import Redactor, can_read_a_secret, without_quoted_output
+from kmm.cli.redaction.objects import Redactor, is_worker
 from kmm.cli.report import Reporter
 from kmm.cli.target import Target, installed, unless_forbidden
 from kmm.cli.terminal import plain, show, warn
@@ -44,15 +45,14 @@ def write_bundle(target: Target, path: str | None, all_logs: bool) -> None:
         next(target.client.pages(MODULES, target.namespace, {"limit": 1}))
     collector = _Collector(target)
     objects = collector.objects()
-    logs = collector.logs([*objects["manager-pods"], *objects["pods"]], all_logs)
+    redactor = Redactor(chain.from_iterable(objects.values()), all_output=all_logs)
     about = {"kmm": version("kmm"), "created": now, "server": target.client.get_json("/version")}
-    documents = {"about": about, "status": collector.status(), **objects}
-    if not all_logs:
-        documents, logs = without_quoted_output(documents), without_quoted_output(logs)
-
-    redactor = Redactor(objects.values())
-    files = {f"{name}.json": _as_json(redactor.object(each)) for name, each in documents.items()}
-    files |= {name: redactor.text(text) for name, text in logs.items()}
+    documents = {"about": about, "status": redactor.object(collector.status())}
+    files = {f"{name}.json": _as_json(each) for name, each in documents.items()}
+    files |= {f"{k}.json": _as_json(list(map(redactor.object, v))) for k, v in objects.items()}
+    for pod, logs in collector.logs([*objects["manager-pods"], *objects["pods"]], all_logs):
+        redact = redactor.manager_log if _is_manager(pod) else redactor.text
+        files |= {name: redact(text) for name, text in logs.items()}
     files["omitted.txt"] = redactor.text("".join(f"{line}\n" for line in collector.omitted))
     try:
         _archive(path, files, now)
@@ -96,19 +96,17 @@ class _Collector:
         reports = [*map(Reporter(cluster).module, cluster.caches.modules.all())]
         return {"modules": msgspec.json.decode(msgspec.json.encode(reports))}
 
-    def logs(self, pods: list[Json], all_logs: bool) -> dict[str, str]:
+    def logs(self, pods: list[Json], all_logs: bool) -> list[tuple[Json, dict[str, str]]]:
         """The managers come first, and then the Pods that have restarted or are not running."""
-        readable = []
-        for pod in sorted(pods, key=lambda pod: (not _is_manager(pod), not _is_in_trouble(pod))):
-            if can_read_a_secret(pod["spec"]) and not all_logs and not _is_manager(pod):
-                self.omitted.append(f"logs of {_key(pod)}: it can read a Secret; see --all-logs")
-            else:
-                readable.append(pod)
-        if surplus := readable[MAX_PODS_WITH_LOGS:]:
+        wanted = [pod for pod in pods if all_logs or _is_manager(pod) or is_worker(pod)]
+        if others := len(pods) - len(wanted):
+            self.omitted.append(f"logs of {others} Pods that run others' code, without --all-logs")
+        wanted.sort(key=lambda pod: (not _is_manager(pod), not _is_in_trouble(pod)))
+        if surplus := wanted[MAX_PODS_WITH_LOGS:]:
             self.omitted.append(f"logs of {len(surplus)} Pods beyond {MAX_PODS_WITH_LOGS}")
+        chosen = wanted[:MAX_PODS_WITH_LOGS]
         with ThreadPoolExecutor(8) as pool:
-            by_pod = pool.map(self._logs_of, readable[:MAX_PODS_WITH_LOGS])
-            return {name: text for logs in by_pod for name, text in logs.items()}
+            return list(zip(chosen, pool.map(self._logs_of, chosen), strict=True))
 
     def _logs_of(self, pod: Json) -> dict[str, str]:
         key, logs = _key(pod), {}

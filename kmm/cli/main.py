@@ -72,7 +72,7 @@ def plan(target: "Target", filename: str, fail_on_change: bool, output: str | No
 
 @main.command("support-bundle")
 @click.argument("file", required=False)
-@click.option("--all-logs", is_flag=True, help="Add the output of Pods that can read a Secret.")
+@click.option("--all-logs", is_flag=True, help="Add the output of plugins, checks and builds.")
 @options.with_target
 def support_bundle(target: "Target", file: str | None, all_logs: bool) -> None:
     """Write KMM's objects, events and logs to FILE, a .tar.gz archive, without credentials."""
