@@ -5,16 +5,16 @@ Pod pending for want of one, without a word in its status.
 """
 
 import re
-from typing import NamedTuple
-
-import msgspec
+from dataclasses import dataclass, field
 
 from controllers.runtime.backoff import is_refusal
 from informers.client import Client
-from informers.resource import Key, Meta, Resource, T, Value
+from informers.resource import Key, Resource, T
 from informers.transport import ApiError
-from kmm.api.core import CONFIG_MAPS, ConfigMap
+from kmm.api.core import CONFIG_MAPS, SECRETS, ConfigMap, Secret
+from kmm.manifests.builder import PROXY_SECRET
 from kmm.manifests.image_pods import DOCKERFILE_KEY, PULL_SECRET_KEY, ImageRequest, build_arguments
+from kmm.rules.images import proxy
 from kmm.rules.images.dockerfiles import missing_arguments
 from kmm.rules.names import digest
 from kmm.rules.text import truncate
@@ -22,21 +22,15 @@ from kmm.rules.text import truncate
 _NAME = re.compile(r"[a-z0-9][a-z0-9.-]*")
 
 
-class _Secret(Value, frozen=True):
-    metadata: Meta
-    data: dict[str, msgspec.Raw] = {}
-    """Only the keys are looked at."""
-
-
-_SECRETS = Resource("", ("v1",), "Secret", "secrets", _Secret)
-
-
-class Inputs(NamedTuple):
+@dataclass(frozen=True)
+class Inputs:
     dockerfile: str = ""
     secrets: str = ""
     """Changes when a Secret does. It is made from their versions, not their contents."""
     missing: str = ""
     """What is missing or wrong, so that no Pod should start."""
+    secret_values: tuple[bytes, ...] = field(default=(), repr=False)
+    """What the image's Pods can read, and so may print."""
 
 
 class InputReader:
@@ -46,11 +40,11 @@ class InputReader:
         self._client = client
         self._namespace = namespace
         self._config_maps: dict[str, ConfigMap | str] = {}
-        self._secrets: dict[str, _Secret | str] = {}
+        self._secrets: dict[str, Secret | str] = {}
 
     def read(self, request: ImageRequest) -> Inputs:
         image, dockerfile, versions = request.image, "", []
-        missing = []
+        missing, values = [], list(proxy.credentials(request.proxy_logins.values()))
         if "@" in image.image and request.config.push_built_image:
             missing.append("an image that is made here needs a tag, not a digest")
         if not request.unsigned_image:
@@ -64,14 +58,24 @@ class InputReader:
                 missing.append(f'ConfigMap "{name}" has no key "{DOCKERFILE_KEY}"')
             missing += missing_arguments(dockerfile, build_arguments(request.module, image))
         for name, key in _secrets_of(request):
-            secret = self._get(_SECRETS, name, self._secrets)
+            secret = self._get(SECRETS, name, self._secrets)
             if isinstance(secret, str):
                 missing.append(secret)
             elif key and key not in secret.data:
                 missing.append(f'Secret "{name}" has no key "{key}"')
             else:
                 versions.append(secret.metadata.resource_version)
-        return Inputs(dockerfile, digest(versions), truncate("; ".join(dict.fromkeys(missing))))
+                values += [secret.data[key]] if key else secret.data.values()
+        if request.proxy_logins:
+            # Enough to notice another password, and too little to confirm a guess.
+            versions.append(digest(request.proxy_logins)[:4])
+        problems = truncate("; ".join(dict.fromkeys(missing)))
+        return Inputs(dockerfile, digest(versions), problems, tuple(dict.fromkeys(values)))
+
+    def proxy_secret(self) -> Secret | None:
+        """If it cannot be read, the attempt to create it puts the cause into the status."""
+        found = self._get(SECRETS, PROXY_SECRET, self._secrets)
+        return None if isinstance(found, str) else found
 
     def _get(self, resource: Resource[T], name: str, known: dict[str, T | str]) -> T | str:
         """Return the object, or why there is none."""

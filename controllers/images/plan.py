@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
 
-from controllers.images import pods
+from controllers.images import pods, proxy_secret
 from controllers.images.build_inputs import Inputs
 from controllers.images.requesters import Requester
 from controllers.runtime.backoff import Failure
@@ -15,13 +15,13 @@ from controllers.runtime.writer import Outcome
 from informers.resource import Key
 from informers.writes import Action, Delete, Event, Patch, Write
 from kmm import labels
-from kmm.api.core import PODS
+from kmm.api.core import PODS, Secret
 from kmm.api.images import MICS, ImageState, MicStatus, ModuleImagesConfig
 from kmm.manifests.image_pods import ImageRequest
-from kmm.rules.images import pulls
+from kmm.rules.images import proxy, pulls
 from kmm.rules.images.jobs import Job, Stage
 from kmm.rules.images.pipeline import ImageSnapshot, NextStep, is_settled
-from kmm.rules.images.proxy import redact
+from kmm.rules.secrets import hide_secrets
 from kmm.rules.text import truncate
 
 
@@ -37,6 +37,15 @@ class Image(NamedTuple):
         return Key(self.request.namespace, self.request.image.image)
 
     @property
+    def proxy_logins(self) -> dict[str, str]:
+        """What the Pod that is about to start takes from the proxy's Secret."""
+        return {} if self.step.start in (None, Stage.PULL) else self.request.proxy_logins
+
+    def quote(self, failure: Failure) -> str:
+        """An admission webhook may quote the Secret that it refuses."""
+        return hide_secrets(failure.message, proxy.credentials(self.request.proxy_logins.values()))
+
+    @property
     def is_to_be_made(self) -> bool:
         return bool(self.request.stages) and not is_settled(self.request.image, self.step.state)
 
@@ -49,10 +58,13 @@ class ConfigSnapshot:
     jobs: Sequence[Job]
     """All its Pods, outdated ones too."""
     now: datetime
+    proxy_secret: Secret | None = None
+    """It is read only when a Pod that needs it is about to start."""
 
 
 def plan_new_pods(snapshot: ConfigSnapshot) -> list[Write]:
-    writes = []
+    logins = {image.subject: image.proxy_logins for image in snapshot.images if image.proxy_logins}
+    writes = proxy_secret.provide(snapshot.proxy_secret, snapshot.config, logins)
     for image in snapshot.images:
         stage = image.step.start
         if stage and stage.makes_image and snapshot.requester.config_is_inherited:
@@ -101,7 +113,7 @@ def plan_discards(key: Key, jobs: Sequence[Job], now: datetime, gc_delay: float)
 def failures_to_report(snapshot: ConfigSnapshot, new_pods: Outcome) -> list[Failure]:
     """Return the failures that no node's wait shows, as nodes wait only for an image to be made."""
     return [
-        Failure(failure.subjects, redact(failure.message, image.request.settings.proxy))
+        Failure(failure.subjects, image.quote(failure))
         for image in snapshot.images
         for failure in new_pods.failures
         if image.subject in failure.subjects and not image.is_to_be_made
@@ -124,8 +136,7 @@ def _state(image: Image, new_pods: Outcome) -> ImageState:
         return state
     for failure in new_pods.failures:
         if image.subject in failure.subjects:
-            message = redact(failure.message, image.request.settings.proxy)
-            return replace(state, message=truncate(message))
+            return replace(state, message=truncate(image.quote(failure)))
     if image.subject in new_pods.unfinished:
         # After a restart, a failure that goes on must not look mended until it is noticed again.
         return replace(state, message=image.snapshot.state.message)

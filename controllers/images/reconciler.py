@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from controllers.helpers.watches import COALESCE_SECONDS
 from controllers.images import takeover
 from controllers.images.build_inputs import InputReader, Inputs
+from controllers.images.logs import LogRedactor
 from controllers.images.plan import (
     ConfigSnapshot,
     Image,
@@ -66,6 +67,7 @@ class ImageReconciler:
         self._client = client
         self._writer = writer
         self._settings = settings
+        self._logs = LogRedactor()
         self._pods_of = [store.index(config_of) for store in (stores.pods, stores.go_pullers)]
         self._workers_missing = stores.pods.index(_image_not_found)
         self._configs_pushing = stores.configs.index(_pushed_images)
@@ -132,7 +134,7 @@ class ImageReconciler:
             snapshot = ImageSnapshot(
                 spec,
                 replace(state, retries=1) if to_make and current.failure_was_edited else state,
-                current.by_stage,
+                {stage: self._logs.guard(job, inputs) for stage, job in current.by_stage.items()},
                 now,
                 push=config.spec.push_built_image,
                 missing_inputs=inputs.missing,
@@ -141,11 +143,12 @@ class ImageReconciler:
                 built_elsewhere_for=_built_for(others, name),
             )
             images.append(Image(request, inputs, snapshot, next_step(snapshot)))
-        return ConfigSnapshot(config, requester, images, jobs, now)
+        secret = reader.proxy_secret() if any(image.proxy_logins for image in images) else None
+        return ConfigSnapshot(config, requester, images, jobs, now, secret)
 
     def _jobs(self, config: Key) -> list[Job]:
         found = (pod for index in self._pods_of for pod in index[config])
-        return [Job(stage_of(p), p, self._node_is_down(p), self._settings.proxy) for p in found]
+        return [Job(stage_of(p), p, self._node_is_down(p)) for p in found]
 
     def _node_is_down(self, pod: Pod) -> bool:
         node = self._stores.nodes.get(Key("", pod.spec.node_name))

@@ -185,6 +185,11 @@ class DaemonSet(Value, frozen=True):
     status: DaemonSetStatus = DaemonSetStatus()
 
 
+class Secret(Value, frozen=True):
+    metadata: Meta
+    data: dict[str, bytes] = {}
+
+
 class ConfigMap(Value, frozen=True):
     metadata: Meta
     data: dict[str, str] = {}
@@ -197,4 +202,5 @@ NODES = Resource("", ("v1",), "Node", "nodes", Node)
 PODS = Resource("", ("v1",), "Pod", "pods", Pod)
 NAMESPACES = Resource("", ("v1",), "Namespace", "namespaces", Partial)
 CONFIG_MAPS = Resource("", ("v1",), "ConfigMap", "configmaps", ConfigMap)
+SECRETS = Resource("", ("v1",), "Secret", "secrets", Secret)
 DAEMON_SETS = Resource("apps", ("v1",), "DaemonSet", "daemonsets", DaemonSet)

@@ -6,10 +6,14 @@ from collections.abc import Mapping
 from kmm.api.core import Json
 from kmm.api.loader import TLS
 from kmm.manifests.pod_parts import verbatim
+from kmm.rules.images.proxy import has_login
+from kmm.rules.names import digest
 
 CONTEXT = "/workspace"
 """Where the builder expects the Dockerfile."""
 LOGIN_FOLDER = "/kaniko/.docker"
+PROXY_SECRET = "kmm-build-proxy"
+"""The Secret, in the builder's namespace, with the addresses of proxies that need a login."""
 
 _FORK = "ghcr.io/osscontainertools/kaniko"
 _ARCHIVED = "gcr.io/kaniko-project/executor"
@@ -52,14 +56,38 @@ def container(
         "--insecure-pull": pull.insecure,
         "--skip-tls-verify-pull": pull.insecure_skip_tls_verify,
     }
-    args = [*flags, *(flag for flag, on in switches.items() if on)]
+    args = [*map(verbatim, flags), *(flag for flag, on in switches.items() if on)]
+    env = [
+        _from_proxy_secret(name, name.upper())
+        if has_login(name, value)
+        else {"name": name, "value": verbatim(value)}
+        for name, value in proxy.items()
+    ]
     for name, value in arguments.items():
-        args += ["--build-arg", f"{name}={value}"]
+        if has_login(name, value):
+            env.append(_from_proxy_secret(f"KMM_ARG_{name}", _argument_key(name, value)))
+            args += ["--build-arg", f"{name}=$(KMM_ARG_{name})"]
+        else:
+            args += ["--build-arg", verbatim(f"{name}={value}")]
     # RUN steps do not inherit the builder's environment. An argument without a value is taken from
-    # it, which also keeps the proxy's password off the command line.
+    # it.
     overridden = {name.upper() for name in arguments}
     for name in proxy:
         args += [] if name.upper() in overridden else ["--build-arg", name]
-    env = [{"name": name, "value": verbatim(value)} for name, value in proxy.items()]
-    fields = {"name": "kaniko", "image": image, "args": list(map(verbatim, args))}
+    fields = {"name": "kaniko", "image": image, "args": args}
     return fields | {"env": env} if env else fields
+
+
+def proxy_logins(arguments: Mapping[str, str], proxy: Mapping[str, str]) -> dict[str, str]:
+    """Return what such a container needs to find in the PROXY_SECRET, by key."""
+    own = {_argument_key(*each): each[1] for each in arguments.items() if has_login(*each)}
+    return own | {name.upper(): value for name, value in proxy.items() if has_login(name, value)}
+
+
+def _argument_key(name: str, value: str) -> str:
+    """The Modules of a namespace share the Secret, and may name different proxies."""
+    return f"{name}.{digest(value)}"
+
+
+def _from_proxy_secret(variable: str, key: str) -> Json:
+    return {"name": variable, "valueFrom": {"secretKeyRef": {"name": PROXY_SECRET, "key": key}}}

@@ -56,6 +56,10 @@ class ImageRequest:
         repository, tag = builder.split_reference(self.image.image)
         return f"{repository}:{tag[:100]}{UNSIGNED}{names.digest(self.module, tag)}"
 
+    @property
+    def proxy_logins(self) -> dict[str, str]:
+        return builder.proxy_logins(build_arguments(self.module, self.image), self.settings.proxy)
+
     def pod(self, stage: Stage) -> Json:
         if stage is Stage.BUILD and self.image.build:
             return _build_pod(self, self.image.build)

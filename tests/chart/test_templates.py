@@ -1,3 +1,4 @@
+import base64
 import json
 import shutil
 import tomllib
@@ -8,6 +9,7 @@ import yaml
 from kmm.crds.definitions import definitions
 from kmm.crds.files import files
 from kmm.manager.config import CONFIG_KEY, parse
+from kmm.manifests.builder import PROXY_SECRET
 from kmm.sandbox.manager import chart
 from tests.chart.rendering import HelmError, render
 
@@ -60,7 +62,11 @@ def test_the_roles_hold_no_wildcard_and_cannot_read_secrets_in_bulk():
     assert rules
     assert "*" not in json.dumps(rules)
     on_secrets = [rule for rule in rules if "secrets" in rule.get("resources", ())]
-    assert all(rule["verbs"] == ["get"] for rule in on_secrets)
+    assert [(rule["verbs"], rule.get("resourceNames")) for rule in on_secrets] == [
+        (["get"], None),
+        (["create"], None),
+        (["patch"], [PROXY_SECRET]),
+    ]
 
 
 def test_replicas_bring_a_disruption_budget_and_spread():
@@ -146,3 +152,21 @@ def test_a_vendors_chart_can_depend_on_it_even_twice(tmp_path):
 def test_the_manager_can_be_given_a_proxy_for_its_builds():
     proxy = {"name": "HTTPS_PROXY", "valueFrom": {"secretKeyRef": {"name": "proxy", "key": "url"}}}
     assert proxy in pod(render({"controller": {"env": [proxy]}}))["spec"]["containers"][0]["env"]
+
+
+def test_a_proxys_password_among_the_values_goes_into_a_secret():
+    def with_password(password):
+        login = {"name": "https_proxy", "value": f"http://me:{password}@proxy"}
+        return render({"controller": {"env": [login, *others]}})
+
+    others = [
+        {"name": "NO_PROXY", "value": ".svc"},
+        {"name": "HTTP_PROXY", "value": "http://me:$(PASSWORD)@proxy"},
+    ]
+    objects = with_password("hunter$$2")
+    assert "hunter" not in json.dumps(objects[DEPLOYMENT])
+    login, *rest = pod(objects)["spec"]["containers"][0]["env"][2:5]
+    source = login["valueFrom"]["secretKeyRef"]
+    stored = objects["Secret", source["name"]]["data"][source["key"]]
+    assert (base64.b64decode(stored), rest) == (b"http://me:hunter$2@proxy", others)
+    assert pod(with_password("other")) != pod(objects)

@@ -74,7 +74,7 @@ def test_each_step_is_one_event_and_one_log_line_without_the_proxys_password(idl
     edit_recipe("ARG DTK_AUTO\nFROM ${DTK_AUTO}\n")
     cluster.create(module(build=BUILD, sign=SIGN))
     eventually(lambda: "DTK_AUTO; set it in build.buildArgs" in degraded_by(cluster))
-    jobs.outcome = lambda kind, pod: Exit(1, f"cannot reach {pod.spec.containers[0].env[0].value}")
+    jobs.outcome = lambda kind, pod: Exit(1, f"cannot reach {proxy}")
     edit_recipe("FROM debian\n")
     eventually(lambda: proxy.replace("hunter2", "***") in degraded_by(cluster))
     jobs.outcome = lambda kind, pod: None

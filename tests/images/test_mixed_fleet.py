@@ -1,7 +1,4 @@
-"""The rules for architectures, variables, proxies and the builder's image. No cluster."""
-
-import base64
-from dataclasses import replace
+"""The rules for architectures, variables and the builder's image. No cluster."""
 
 import pytest
 
@@ -14,14 +11,12 @@ from kmm.rules.images import image_configs, preflight, tags
 from kmm.rules.images.dockerfiles import missing_arguments
 from kmm.rules.images.jobs import Stage
 from kmm.rules.images.kernels import ARCHITECTURE_LABEL, unknown_variables
-from kmm.rules.images.proxy import proxy_variables
 from kmm.rules.module.resolved import ResolvedModule
 from tests.harness import build
 from tests.images.support import BUILD, SIGN
-from tests.images.test_rules import NOW, SETTINGS, failed, resolved
+from tests.images.test_rules import SETTINGS, resolved
 
 FORK, ARCHIVED = "ghcr.io/osscontainertools/kaniko", "gcr.io/kaniko-project/executor"
-PROXY = {"HTTPS_PROXY": "http://me:p%40ss$1@proxy:3128", "no_proxy": ".svc"}
 
 
 def selectors(node_selector, **how):
@@ -134,23 +129,6 @@ def test_an_argument_is_missing_only_if_a_from_is_left_without_an_image(dockerfi
 )
 def test_a_builders_tag_names_the_repository_that_has_it(configured, tag, image):
     assert builder_image(configured, tag) == image
-
-
-def test_builders_and_their_run_steps_get_the_proxy():
-    settings = replace(SETTINGS, proxy=proxy_variables(PROXY | {"HOME": "/", "HTTP_PROXY": ""}))
-    for pod in job_pods(*resolved(build=BUILD, sign=SIGN), settings):
-        (container,) = pod["spec"]["containers"]
-        env = {each["name"]: each["value"].replace("$$", "$") for each in container["env"]}
-        assert env == PROXY | {"https_proxy": PROXY["HTTPS_PROXY"], "NO_PROXY": ".svc"}
-        assert env.keys() <= set(container["args"])
-        assert "p%40ss" not in str(container["args"]) + repr(settings)
-
-
-def test_a_failed_builds_log_shows_no_password():
-    header = base64.b64encode(b"me:p@ss$1").decode()
-    log = f"{PROXY['HTTPS_PROXY']} p@ss$1 Basic {header} https://you:other@host/a"
-    job = replace(failed(log), proxy=proxy_variables(PROXY))
-    assert job.failure(NOW) == "http://me:***@proxy:3128 *** Basic *** https://you:***@host/a"
 
 
 @pytest.mark.parametrize(

@@ -63,6 +63,14 @@ rules:
   - apiGroups: [""]
     resources: [configmaps, secrets]
     verbs: [get]
+  # The Secret that hands a proxy's password to builders. RBAC cannot limit create to one name.
+  - apiGroups: [""]
+    resources: [secrets]
+    verbs: [create]
+  - apiGroups: [""]
+    resources: [secrets]
+    resourceNames: [kmm-build-proxy]
+    verbs: [patch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

@@ -1,7 +1,7 @@
 """The Pods that look for, build and sign an image, as the rules see them."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import datetime
 from enum import StrEnum
@@ -9,12 +9,16 @@ from enum import StrEnum
 from kmm.api.core import Pod, Terminated
 from kmm.api.images import ImageSpec
 from kmm.rules import pods
-from kmm.rules.images.proxy import redact
 from kmm.rules.images.pulls import Outcome, first_pull, registry_check
+from kmm.rules.secrets import WINDOW, hide_secrets
 from kmm.rules.text import truncate
 
 SCHEDULING_SECONDS = 60
 MAX_LOG = 1500
+_KUBELET_LOG_BYTES = 2048
+"""The kubelet makes a termination message of no more of a log than this."""
+_TOO_SHORT_TO_RECOGNISE = re.compile(rf"^(?:\s*+\S){{,{WINDOW}}}")
+"""What that cut may leave of a secret."""
 _TERMINAL_CODES = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -46,8 +50,8 @@ class Job:
     pod: Pod
     node_down: bool = False
     """Its node is down or has been deleted, so no kubelet will report on it."""
-    proxy: Mapping[str, str] = field(default_factory=dict, repr=False)
-    """The proxy variables whose password its log may show."""
+    redact: Callable[[str], str] = field(default=hide_secrets, repr=False)
+    """Takes the secrets that the Pod was given out of what it has printed."""
 
     @property
     def succeeded(self) -> bool:
@@ -68,6 +72,11 @@ class Job:
     def _terminated(self) -> Terminated | None:
         return next((c.state.terminated for c in self.pod.containers if c.state.terminated), None)
 
+    @property
+    def log(self) -> str:
+        """The end of its log. It may hold secrets, so only `failure` may be quoted."""
+        return _TERMINAL_CODES.sub("", self._terminated.message) if self._terminated else ""
+
     def age(self, now: datetime) -> float:
         """Return the seconds since it ended, or else since it was created."""
         end = self._terminated
@@ -83,11 +92,14 @@ class Job:
             remedy = "; raise build.resources" if self.stage is Stage.BUILD else ""
             return f"it ran out of memory (OOMKilled){remedy}"
         if end and end.exit_code and end.message:
-            return redact(_TERMINAL_CODES.sub("", end.message), self.proxy).strip()[-MAX_LOG:]
+            quote = self.redact(self.log)
+            if len(end.message.encode()) >= _KUBELET_LOG_BYTES:
+                quote = _TOO_SHORT_TO_RECOGNISE.sub("", quote)
+            return quote.strip()[-MAX_LOG:] or f"it exited with {end.exit_code}"
         if end and end.exit_code:
             return f"it exited with {end.exit_code} {end.reason} {pod.status.message}".strip()
         if message := first_pull(pod).cause or pods.failure_message(pod):
-            return truncate(redact(message, self.proxy))
+            return truncate(hide_secrets(message))
         if self.ended:
             return f"its node {pod.spec.node_name} is down"
         if not pod.spec.node_name and self.age(now) >= SCHEDULING_SECONDS:

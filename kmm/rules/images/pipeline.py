@@ -181,7 +181,7 @@ def _follow_making(image: ImageSnapshot, state: ImageState, started: tuple[Stage
     message = image.missing_inputs or f"the {job.stage} Pod failed: {failure}"
     step = _retry(image, replace(state, message=message, missing_at=None), job, keep=started[:-1])
     # What a signing cannot find may be the build, or only the signer's image.
-    not_found = filter(says_absent, failure.splitlines())
+    not_found = filter(says_absent, job.log.splitlines())
     build_is_lost = job.pod.finished and any(UNSIGNED in line for line in not_found)
     return NextStep(step.state) if build_is_lost and job.stage not in step.keep else step
 

@@ -1,13 +1,13 @@
-"""The manager's HTTP proxy, which builders use too, and keeping its password out of messages."""
+"""The HTTP proxy that builders use, and which of its addresses hold a login."""
 
 import base64
 import re
-from collections.abc import Mapping
-from urllib.parse import unquote
+from collections.abc import Iterable, Iterator, Mapping
+from urllib.parse import unquote_to_bytes
 
 _NAMES = ("HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY")
-_LOGIN = re.compile(r"(?:\w+://)?(?P<user>[^:]*):(?P<password>.+)@")
-_PASSWORD_IN_URL = re.compile(r"(://[^\s:/@]*:)[^\s/]+@")
+_PROXY_VARIABLE = re.compile(r"\w+_proxy", re.I | re.A)
+_SCHEME = re.compile(r"^\w+://")
 
 
 def proxy_variables(env: Mapping[str, str]) -> dict[str, str]:
@@ -21,11 +21,17 @@ def proxy_variables(env: Mapping[str, str]) -> dict[str, str]:
     }
 
 
-def redact(text: str, proxy: Mapping[str, str]) -> str:
-    """Hide the proxy's password in each form that a tool prints, and any password in a URL."""
-    for login in filter(None, map(_LOGIN.match, proxy.values())):
-        password = unquote(login["password"])
-        header = base64.b64encode(f"{unquote(login['user'])}:{password}".encode()).decode()
-        for secret in (header, login["password"], password):
-            text = text.replace(secret, "***")
-    return _PASSWORD_IN_URL.sub(r"\1***@", text)
+def has_login(name: str, value: str) -> bool:
+    """Whether a variable or a build argument is the address of a proxy, with credentials."""
+    return "@" in value and bool(_PROXY_VARIABLE.fullmatch(name))
+
+
+def credentials(addresses: Iterable[str]) -> Iterator[bytes]:
+    """Return each password as it is written, as it is meant, and in its Basic header."""
+    for address in addresses:
+        login = _SCHEME.sub("", address).rpartition("@")[0]
+        user, _, password = login.partition(":")
+        # Without a password, the user's name is a token.
+        yield (password or user).encode()
+        yield unquote_to_bytes(password or user)
+        yield base64.b64encode(unquote_to_bytes(f"{user}:{password}"))

@@ -1,4 +1,27 @@
 {{- $controller := .Values.controller }}
+{{- /* A proxy's address with a login goes into a Secret, unless the kubelet is to fill it in. */}}
+{{- $logins := dict }}
+{{- range $controller.env }}
+{{- $value := toString .value }}
+{{- if and (hasSuffix "_proxy" (lower .name)) (contains "@" $value) }}
+{{- if not (contains "$(" (replace "$$" "" $value)) }}
+{{- $_ := set $logins .name (replace "$$" "$" $value) }}
+{{- end }}
+{{- end }}
+{{- end }}
+{{- with $logins }}
+apiVersion: v1
+kind: Secret
+metadata:
+  name: {{ $.Values.namePrefix }}proxy
+  namespace: {{ $.Release.Namespace | quote }}
+  labels: {{- include "kmm.labels" $ | nindent 4 }}
+data:
+  {{- range $name, $value := . }}
+  {{ $name | quote }}: {{ b64enc $value | quote }}
+  {{- end }}
+---
+{{- end }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -18,6 +41,10 @@ spec:
         # Evicted for a reboot, the manager might find no other node, and nobody would go on.
         kmm.node.kubernetes.io/skip-drain: ""
         checksum/config: {{ include "kmm.config" . | sha256sum | quote }}
+        {{- with $logins }}
+        # Enough to notice another password, and too little to confirm a guess.
+        checksum/proxy: {{ toJson . | sha256sum | trunc 4 | quote }}
+        {{- end }}
     spec:
       serviceAccountName: {{ .Values.namePrefix }}controller
       {{- with $controller.imagePullSecrets }}
@@ -74,8 +101,14 @@ spec:
             - name: KMM_LOG_LEVEL
               value: {{ . | quote }}
             {{- end }}
-            {{- with $controller.env }}
-            {{- toYaml . | nindent 12 }}
+            {{- range $controller.env }}
+            {{- if hasKey $logins .name }}
+            - name: {{ .name | quote }}
+              valueFrom:
+                secretKeyRef: {name: {{ $.Values.namePrefix }}proxy, key: {{ .name | quote }}}
+            {{- else }}
+            {{- list . | toYaml | nindent 12 }}
+            {{- end }}
             {{- end }}
             {{- if $controller.managed }}
             - name: KMM_MANAGED
