@@ -255,6 +255,15 @@ def test_the_source_is_packed_whole_but_no_link_is_followed_out(source, tmp_path
     assert "cannot follow them: key" in init(source).stderr
 
 
+def test_a_signed_url_reaches_the_build_through_a_secret(source):
+    url = "https://example.com/gpu.tar.gz?sig=hunter2x9"
+    secret, *others = printed(source, "--source-url", url, *URL[2:])
+    assert "hunter2x9" not in str(others)
+    assert base64.b64decode(secret["data"]["source.url"]).decode() == url
+    mounted = image_for(others, "6.1.0-25-amd64").build.secrets
+    assert [each.name for each in mounted] == [secret["metadata"]["name"]]
+
+
 def test_a_large_source_needs_a_url_or_an_image(source):
     (source / "blob").write_bytes(random.Random(0).randbytes(1_100_000))
     result = init(source)

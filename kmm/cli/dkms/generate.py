@@ -56,6 +56,9 @@ def _object(driver: Driver, kind: str, suffix: str, fields: Json) -> Json:
 
 def _source_secrets(driver: Driver) -> list[Json]:
     """A build can mount only Secrets. Each source has its own, so that a rollback finds the old."""
+    if isinstance(driver.source, Download) and driver.source.may_hold_a_token:
+        data = {"source.url": base64.b64encode(driver.source.url.encode()).decode()}
+        return [_object(driver, "Secret", f"-source-{driver.source.sha256[:8]}", {"data": data})]
     if not isinstance(driver.source, Embedded):
         return []
     archive = driver.source.archive
@@ -142,7 +145,8 @@ def _build(recipe: str, **arguments: str) -> Json:
 def _source_arguments(driver: Driver) -> dict[str, str]:
     match driver.source:
         case Download(url, sha256):
-            return {"SOURCE_URL": url, "SOURCE_SHA256": sha256}
+            public = "" if driver.source.may_hold_a_token else url
+            return {"SOURCE_URL": public, "SOURCE_SHA256": sha256}
         case FromImage(image, path):
             return {"SOURCE_IMAGE": image, "SOURCE_PATH": path}
     return {}

@@ -5,12 +5,14 @@ import hashlib
 import io
 import lzma
 import os
+import re
 import sys
 import tarfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+_SHORTEST_TOKEN = 8
 MAX_PACKED_BYTES = 2**20
 MAX_UNPACKED_BYTES = 32 * 2**20
 _VERSION_CONTROL = {".git", ".hg", ".svn"}
@@ -35,6 +37,12 @@ class Embedded:
 class Download:
     url: str
     sha256: str
+
+    @property
+    def may_hold_a_token(self) -> bool:
+        """A signed URL has its token in the query, where ?ref=v1 is too short to be one."""
+        parts = re.split("[&=]", self.url.partition("?")[2])
+        return any(len(part) >= _SHORTEST_TOKEN for part in parts)
 
 
 @dataclass(frozen=True)
