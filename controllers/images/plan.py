@@ -18,7 +18,7 @@ from kmm import labels
 from kmm.api.core import PODS, Secret
 from kmm.api.images import MICS, ImageState, MicStatus, ModuleImagesConfig
 from kmm.manifests.image_pods import ImageRequest
-from kmm.rules.images import proxy, pulls
+from kmm.rules.images import image_configs, proxy, pulls
 from kmm.rules.images.jobs import Job, Stage
 from kmm.rules.images.pipeline import ImageSnapshot, NextStep, is_settled
 from kmm.rules.secrets import hide_secrets
@@ -124,8 +124,13 @@ def _write_status(snapshot: ConfigSnapshot, new_pods: Outcome) -> Iterator[Write
     config = snapshot.config
     states = tuple(_state(image, new_pods) for image in snapshot.images)
     trigger = config.spec.image_rebuild_trigger_generation
-    if _content(MicStatus(states, trigger)) != _content(config.status):
-        status = {"imagesStates": states, "imageRebuildTriggerGeneration": trigger}
+    earlier = image_configs.earlier_images(config)
+    if _content(MicStatus(states, trigger, earlier)) != _content(config.status):
+        status = {
+            "imagesStates": states,
+            "imageRebuildTriggerGeneration": trigger,
+            "earlierImages": earlier or None,
+        }
         yield Write(Patch(MICS, config, {"status": status}, status=True), [config.metadata.key])
 
 
@@ -150,7 +155,7 @@ def _content(status: MicStatus) -> object:
         for state in status.images_states
         if state.status or state.message or state.retries or state.unsigned or state.built_for
     }
-    return said, status.image_rebuild_trigger_generation
+    return said, status.image_rebuild_trigger_generation, status.earlier_images
 
 
 def _announce_outcomes(snapshot: ConfigSnapshot) -> Iterator[Write]:

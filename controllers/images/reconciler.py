@@ -175,7 +175,7 @@ class ImageReconciler:
 
 def _states(config: ModuleImagesConfig) -> dict[str, ImageState]:
     """Return each image's state. A new rebuild trigger forgets whether the images exist."""
-    states = config.status.images_states
+    states = (*config.status.earlier_images, *config.status.images_states)
     trigger = config.spec.image_rebuild_trigger_generation
     if trigger == config.status.image_rebuild_trigger_generation:
         return {state.image: state for state in states}

@@ -79,6 +79,8 @@ class MicStatus(Value, frozen=True):
     """What is known of each image."""
     image_rebuild_trigger_generation: int | None = None
     """The last imageRebuildTriggerGeneration that was acted on."""
+    earlier_images: tuple[ImageState, ...] = ()
+    """The latest images that were made here and that no node needs now, in case one does again."""
 
 
 class ModuleImagesConfig(Value, frozen=True):

@@ -4,6 +4,7 @@ import json
 
 from kmm import labels
 from kmm.sandbox.nodes.podrun import RUNNING, Exit
+from tests.harness import build
 from tests.harness.waiting import eventually
 from tests.images.support import (
     BUILD,
@@ -127,3 +128,26 @@ def test_a_build_pod_that_cannot_be_created_or_does_not_last_backs_off_and_shows
     deleted = set()
     eventually(delete_builds)
     assert len(deleted) <= 6
+
+
+def test_what_a_tag_holds_is_remembered_while_no_node_needs_it(cluster):
+    jobs, node = Jobs(cluster), cluster.add_node()
+    add_recipe(cluster)
+    add_keys(cluster)
+    cluster.create(module(build=BUILD))
+    cluster.wait_ready()
+
+    def deselect(node):
+        cluster.label(node, dict.fromkeys(build.SELECTOR))
+        eventually(lambda: not states(cluster))
+
+    deselect(node)
+    cluster.edit(moduleLoader={"container": {"sign": SIGN}})
+    cluster.label(node, build.SELECTOR)
+    eventually(lambda: cluster.is_ready(node))
+    assert jobs.kinds == ["build", "build", "sign"]
+
+    deselect(node)
+    arm = cluster.add_node(arch="arm64")
+    eventually(lambda: "put ${KMM_ARCH} in" in degraded_by(cluster))
+    assert (jobs.kinds, arm.loaded) == (["build", "build", "sign"], {})

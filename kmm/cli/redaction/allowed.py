@@ -29,7 +29,7 @@ OBJECTS = _words("""
     containerStatuses initContainerStatuses state lastState running waiting terminated
     moduleLoader devicePlugin dra deviceClasses upgradePolicy healthCheck rollout
     kernelMappings fallbackKernelMappings modprobe args rawArgs build sign
-    modules nodes config images imagesStates devices basic allocation opaque
+    modules nodes config images imagesStates earlierImages devices basic allocation opaque
 """)
 """Fields with a schema that we know, whose own fields are judged one by one."""
 

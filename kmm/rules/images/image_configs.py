@@ -14,6 +14,8 @@ from kmm.rules.images import tags
 from kmm.rules.images.kernels import resolve
 from kmm.rules.module.resolved import ResolvedModule
 
+MAX_EARLIER_IMAGES = 50
+
 
 def module_of(mic: ModuleImagesConfig) -> Key:
     """The Go operator's configs have no label, only a name."""
@@ -108,10 +110,26 @@ def by_name(spec: MicSpec, states: Iterable[ImageState] = ()) -> dict[str, Image
 
 
 def states_before(mic: ModuleImagesConfig, new: MicSpec) -> tuple[ImageState, ...]:
-    """Mark the images that were built without the signing that the new spec asks for."""
+    """Mark the images that were built without signing, if the new spec signs or drops them."""
     unsigned = {name for name, each in by_name(mic.spec).items() if each.build and not each.sign}
-    unsigned &= {name for name, each in by_name(new).items() if each.sign}
+    wanted = by_name(new)
+
+    def needs_mark(state: ImageState) -> bool:
+        image = wanted.get(state.image)
+        return bool(state.status and (image.sign if image else state.built_for))
+
     return tuple(
-        replace(state, unsigned=True) if state.image in unsigned and state.status else state
+        replace(state, unsigned=True) if state.image in unsigned and needs_mark(state) else state
         for state in mic.status.images_states
     )
+
+
+def earlier_images(mic: ModuleImagesConfig) -> tuple[ImageState, ...]:
+    """Remember what each dropped tag holds, since the registry cannot tell that later."""
+    needed = by_name(mic.spec)
+    made = (
+        ImageState(state.image, unsigned=state.unsigned, built_for=state.built_for)
+        for state in (*mic.status.images_states, *mic.status.earlier_images)
+        if state.image not in needed and state.built_for and state.status in ("Exists", None)
+    )
+    return tuple(made)[:MAX_EARLIER_IMAGES] if mic.spec.push_built_image else ()

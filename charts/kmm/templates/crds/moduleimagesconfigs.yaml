@@ -189,4 +189,29 @@ spec:
                     missingAt: {description: 'When it was found to be missing, unless making it has failed since.', type: string}
                   required: [image]
               imageRebuildTriggerGeneration: {description: The last imageRebuildTriggerGeneration that was acted on., type: integer, format: int64}
+              earlierImages:
+                description: The latest images that were made here and that no node needs now, in case one does again.
+                type: array
+                items:
+                  type: object
+                  properties:
+                    image: {description: The image., type: string}
+                    status:
+                      description: Exists, DoesNotExist, NeedsBuilding or NeedsSigning. Unset while that is not known.
+                      type: string
+                      enum: [DoesNotExist, Exists, NeedsBuilding, NeedsSigning]
+                    message: {description: 'What has gone wrong with it, if anything has. With Exists: what a trial left undone.', type: string}
+                    retries: {description: How often it has been tried again. Each retry waits longer., type: integer, format: int64}
+                    losses: {description: 'How often the registry has lost it. Each time, making it again waits longer.', type: integer, format: int64}
+                    unsigned: {description: 'The registry may hold it unsigned, from before sign was set. It is made again.', type: boolean}
+                    builtFor:
+                      description: What the cluster has made it for. Nodes that need another build do not load it.
+                      type: object
+                      properties:
+                        kernelVersion: {description: The kernel., type: string}
+                        architecture: {description: 'The architecture, if it is known.', type: string}
+                        signedFrom: {description: 'For an image that was signed but not built: a hash of unsignedImage and filesToSign.', type: string}
+                      required: [kernelVersion]
+                    missingAt: {description: 'When it was found to be missing, unless making it has failed since.', type: string}
+                  required: [image]
 {{- end }}
