@@ -52,6 +52,11 @@ class HubCaches:
         fleets, have = self.fleets.all(), cluster.metadata.labels
         return [each.metadata.key for each in fleets if names.matches(each.spec.selector, have)]
 
+    def concerned_with(self, cluster: ManagedCluster) -> list[Key]:
+        """A cluster that is no longer selected may still have a ManifestWork."""
+        keys = (Key(cluster.metadata.name, each.metadata.name) for each in self.fleets.all())
+        return self.selecting(cluster) + [Key("", key.name) for key in keys if self.works.get(key)]
+
     def shared_config_key(self, fleet: ManagedClusterModule) -> Key:
         return Key(self.namespace, image_configs.shared_name(fleet))
 

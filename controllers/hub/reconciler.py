@@ -36,7 +36,7 @@ class FleetReconciler:
         caches = self._caches
         return [
             Watch(caches.fleets, itself),
-            Watch(caches.clusters, each(caches.selecting), delay=COALESCE_SECONDS),
+            Watch(caches.clusters, each(caches.concerned_with), delay=COALESCE_SECONDS),
             Watch(caches.works, each(fleet_of), delay=COALESCE_SECONDS),
             Watch(caches.shared_configs, each(fleet_of), delay=COALESCE_SECONDS),
             Watch(caches.revisions, each(fleet_of)),
@@ -44,13 +44,12 @@ class FleetReconciler:
 
     def reconcile(self, key: Key) -> float | None:
         fleet, now = self._caches.fleets.get(key), f"{datetime.now(UTC):%FT%TZ}"
-        if fleet is None or fleet.metadata.deleting:
-            # The garbage collector deletes the ManifestWorks, and OCM then deletes the Modules.
+        if fleet is None:
             self._metrics.forget(key.name)
             self._caches.failures.forget(key)
             self._writer.apply(key, [])
             return self._writer.apply((key, "status"), []).requeue()
-        if obstacles := self._obstacles(fleet):
+        if not fleet.metadata.deleting and (obstacles := self._obstacles(fleet)):
             again = UNSERVED_SECONDS / 5 if self._caches.missing_kinds else None
             return self._report(fleet, frozen_status(fleet, obstacles, now), again)
 

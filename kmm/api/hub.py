@@ -38,6 +38,9 @@ class FleetSpec(Value, frozen=True):
     """The Module's spec. Its images are found, built and signed on the hub."""
     rollout_strategy: RolloutStrategy = RolloutStrategy()
     """How an edit moves from cluster to cluster."""
+    max_removals: int | str | None = None
+    """How many clusters may lose the Module within ten minutes without an approval: a number, or a
+    percentage. Defaults to 10%, and at least 3. With 100%, no removal is ever held."""
 
 
 class FleetRollout(Value, frozen=True, omit_defaults=False):

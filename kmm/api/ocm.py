@@ -8,6 +8,7 @@ from informers.resource import Meta, Partial, Resource, Value
 from kmm.api.module import ModuleSpec
 
 _CLUSTER_GROUP = "cluster.open-cluster-management.io"
+AGENT_FINALIZER = f"{_CLUSTER_GROUP}/manifest-work-cleanup"
 
 
 class OcmCondition(Value, frozen=True):
@@ -76,9 +77,19 @@ class ManifestConfig(Value, frozen=True):
     feedback_rules: tuple[FeedbackRule, ...] = ()
 
 
+class DeleteOption(Value, frozen=True):
+    propagation_policy: str = ""
+
+
+OWN = DeleteOption("Foreground")
+"""The objects go with their ManifestWork, once the agent has applied this. It is OCM's default."""
+ORPHAN = DeleteOption("Orphan")
+
+
 class WorkSpec(Value, frozen=True):
     workload: Workload = Workload()
     manifest_configs: tuple[ManifestConfig, ...] = ()
+    delete_option: DeleteOption | None = None
 
 
 class FieldValue(Value, frozen=True):
@@ -125,6 +136,14 @@ class ManifestWork(Value, frozen=True):
     @property
     def module(self) -> ModuleManifest | None:
         return next(iter(self.spec.workload.manifests), None)
+
+    @property
+    def applied(self) -> OcmCondition | None:
+        """The condition Applied, if the agent has tried to apply the present spec."""
+        current = ("Applied", self.metadata.generation)
+        return next(
+            (c for c in self.status.conditions if (c.type, c.observed_generation) == current), None
+        )
 
     def has(self, condition: str) -> bool:
         return any((c.type, c.status) == (condition, "True") for c in self.status.conditions)

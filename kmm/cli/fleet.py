@@ -1,4 +1,4 @@
-"""kmm hub status, pause, resume and retry"""
+"""kmm hub status, pause, resume, retry and approve"""
 
 from collections.abc import Iterator
 from datetime import UTC, datetime
@@ -18,7 +18,7 @@ from kmm.api.ocm import MANAGED_CLUSTERS, MANIFEST_WORKS
 from kmm.cli.leader import Leadership, describe_vacancy
 from kmm.cli.target import Target, unless_forbidden
 from kmm.cli.terminal import dump, plain, show, styled, table, warn
-from kmm.rules.hub import image_configs
+from kmm.rules.hub import image_configs, removals
 from kmm.rules.hub.plan import FleetPlan, FleetView, plan_fleet, works_by_cluster
 from kmm.rules.hub.results import ClusterResult
 from kmm.rules.hub.states import ClusterState
@@ -82,9 +82,7 @@ def set_paused(target: Target, name: str, paused: bool) -> None:
 def retry(target: Target, name: str) -> None:
     fleet = _get(target, name)
     _require_rollouts(fleet)
-    plan = _plan(target, fleet)
-    if plan is None:
-        raise click.ClickException(plain(f"{name} is invalid: {hub_rules.problems(fleet)[0]}"))
+    plan = _valid_plan(target, fleet)
     rolled_back = (each.name for each in plan.results if each.state is ClusterState.ROLLOUT_FAILED)
     failed = {*plan.gate.failed, *rolled_back}
     if not (failed or plan.gate.silent):
@@ -95,6 +93,25 @@ def retry(target: Target, name: str) -> None:
     what += [f"goes on without {join_first(plan.gate.silent)}"] if plan.gate.silent else []
     paused = fleet.spec.module_spec.upgrade_policy.paused
     show(f"{name} {' and '.join(what)}" + (" once resumed" if paused else ""))
+
+
+def approve(target: Target, name: str) -> None:
+    fleet = _get(target, name)
+    results = _valid_plan(target, fleet).results
+    held = [each.name for each in results if each.state is ClusterState.REMOVAL_HELD]
+    if not held:
+        raise click.ClickException(f"{name} holds no cluster's removal: nothing to approve")
+    approval = removals.approval_of({*held, *removals.approved_clusters(fleet)})
+    change = {"metadata": {"annotations": {labels.APPROVE_REMOVAL: approval}}}
+    target.client.patch(MANAGED_CLUSTER_MODULES, fleet, change, if_unchanged=False)
+    show(f"{name} is removed from {', '.join(held)}")
+
+
+def _valid_plan(target: Target, fleet: ManagedClusterModule) -> FleetPlan:
+    if plan := _plan(target, fleet):
+        return plan
+    problem = hub_rules.problems(fleet)[0]
+    raise click.ClickException(plain(f"{fleet.metadata.name} is invalid: {problem}"))
 
 
 def _require_rollouts(fleet: ManagedClusterModule) -> None:

@@ -64,3 +64,13 @@ def retry(target: "Target", name: str) -> None:
     from kmm.cli.fleet import retry
 
     retry(target, name)
+
+
+@hub.command()
+@_fleet
+@options.with_target
+def approve(target: "Target", name: str) -> None:
+    """Let the clusters whose removal is held now lose the Module."""
+    from kmm.cli.fleet import approve
+
+    approve(target, name)

@@ -17,6 +17,12 @@ def _paced(field, value, valid=False):
     return fleet(strategy=progressive(**{field: value})), None if valid else f"{_PACE}.{field}"
 
 
+def _with_max_removals(most):
+    manifest = fleet()
+    manifest["spec"]["maxRemovals"] = most
+    return manifest
+
+
 CASES = {
     **{name: _around(module) for name, module in modules.VALID.items()},
     **{name: _around(*case) for name, case in modules.REFUSED.items() if case[0].get("spec")},
@@ -34,6 +40,15 @@ CASES = {
         fleet(strategy={"type": "ProgressivePerGroup"}),
         "spec.rolloutStrategy.type",
     ),
+    **{
+        f"maxRemovals {most!r}": (_with_max_removals(most), field)
+        for most, field in [
+            (0, None),
+            ("100%", None),
+            (-1, "spec.maxRemovals"),
+            ("3", "spec.maxRemovals"),
+        ]
+    },
     "a field that the hub writes": (
         fleet(moduleLoader=loader(fallbackKernelMappings=[{"literal": "a"}])),
         "spec.moduleSpec.moduleLoader.container.fallbackKernelMappings",

@@ -202,15 +202,6 @@ def test_an_image_whose_architecture_the_hub_cannot_tell_is_named():
     assert f"ArchitectureAssumed: 1 cluster: go ({image('v2')}" in world.condition("Ready").message
 
 
-def test_a_deselected_cluster_loses_its_manifest_work():
-    world = World("ab").install()
-    world.clusters["a"]["metadata"]["labels"] = {}
-    del world.clusters["b"]
-    world.run()
-    assert world.works == {}
-    assert world.condition("Ready").reason == "NoClustersSelected"
-
-
 @either_strategy
 def test_the_go_hubs_manifest_work_is_taken_over_without_a_change_of_driver(strategy):
     world = World("a", strategy).install()
@@ -222,7 +213,7 @@ def test_the_go_hubs_manifest_work_is_taken_over_without_a_change_of_driver(stra
     world.image_states = {image("v1"): {}}
     world.run()
     assert world.images("a") == {K1: image("v1")}
-    assert work["metadata"]["ownerReferences"][0]["uid"] == "fleet"
+    assert work["metadata"]["ownerReferences"][0]["uid"] == world.fleet["metadata"]["uid"]
 
 
 def test_each_cluster_has_a_config_that_shows_its_share_of_the_images():

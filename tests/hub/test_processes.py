@@ -178,3 +178,37 @@ def test_the_life_of_a_managed_cluster_module(both, nodes):
     both.delete("mcm", "gpu")
     eventually(lambda: not any(gpu in node.loaded for node in nodes))
     eventually(lambda: not both.list("mic", HUB_NAMESPACE) and not both.list("ManifestWork", ""))
+
+
+def test_only_a_deliberate_removal_takes_the_module(both, nodes):
+    manifest = fleet("nic", namespace="default", moduleLoader=loader("v3"))
+
+    def serving_module():
+        eventually(lambda: both.condition("Ready", "nic")["reason"] == "AllClustersReady")
+        return both.get("Module", "nic")["metadata"]["uid"]
+
+    def select(selector):
+        both.patch("mcm", "nic", {"spec": {"selector": selector}})
+
+    both.create(manifest)
+    first = serving_module()
+
+    # The hub loses its ManifestWork, and then the ManagedClusterModule is deleted on its own.
+    lost = both.get("ManifestWork", "nic", "local")["metadata"]["uid"]
+    both.delete("ManifestWork", "nic", "local")
+    eventually(lambda: both.get("ManifestWork", "nic", "local")["metadata"]["uid"] != lost)
+    both.plane.kubectl("delete", "mcm", "nic", "--cascade=orphan")
+    both.create(manifest)
+    assert serving_module() == first
+
+    assert "nothing to approve" in kmm(both, "approve", "nic", code=1)
+    select(dict.fromkeys(SELECTOR, "gpsu"))
+    eventually(lambda: both.condition("Degraded", "nic")["reason"] == "RemovalHeld")
+    consistently(lambda: "deletionTimestamp" not in both.get("Module", "nic")["metadata"])
+    assert kmm(both, "approve", "nic") == "nic is removed from local\n"
+    eventually(lambda: not both.get("Module", "nic"))
+
+    select(SELECTOR)
+    assert serving_module() != first
+    both.plane.kubectl("delete", "mcm", "nic", "--cascade=foreground")
+    eventually(lambda: not both.get("Module", "nic") and not both.list("ManifestWork", ""))

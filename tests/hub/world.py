@@ -7,12 +7,12 @@ from kmm import labels
 from kmm.api.hub import FLEET_REVISIONS, MANAGED_CLUSTER_MODULES
 from kmm.api.images import MICS
 from kmm.api.module import MODULES
-from kmm.api.ocm import MANAGED_CLUSTERS, MANIFEST_WORKS
+from kmm.api.ocm import AGENT_FINALIZER, MANAGED_CLUSTERS, MANIFEST_WORKS
 from kmm.rules.hub.plan import FleetView, plan_fleet
 from kmm.rules.hub.status import fleet_status
 from kmm.rules.validation import hub_rules, module_rules
 from kmm.sandbox.ocm.agent import cluster_status
-from kmm.sandbox.ocm.work_status import feedback_on, work_status
+from kmm.sandbox.ocm.work_status import feedback_on, owns_objects, work_status
 from tests.hub import manifests, server
 from tests.hub.manifests import K1, SELECTOR
 from tests.hub.server import decode, merge
@@ -20,27 +20,35 @@ from tests.hub.server import decode, merge
 
 class World:
     def __init__(self, clusters="abc", strategy=None, **module_spec):
-        self.fleet = copy.deepcopy(manifests.fleet(strategy=strategy, **module_spec))
-        self.fleet["metadata"] |= {"uid": "fleet", "generation": 1}
+        self.fleets = {}
+        server.create(self.fleets, "gpu", manifests.fleet(strategy=strategy, **module_spec))
         self.now = datetime(2030, 1, 1, tzinfo=UTC)
         self.clusters, self.works, self.revisions, self.configs = {}, {}, {}, {}
         self.modules = {}
         """By cluster: its Module, as the agent has applied it."""
+        self.owned = set()
+        """The clusters whose Module goes with its ManifestWork."""
         self.image_states = {}
         """An image that is not listed here exists, once the hub has asked for it."""
         self.hub_architectures = {"amd64"}
         for name in clusters:
             self.join(name)
 
+    @property
+    def fleet(self):
+        return self.fleets["gpu"]
+
     def restore(self, stored):
-        self.fleet, self.modules = stored["fleet"], stored["modules"]
-        for kind in ("clusters", "works", "revisions", "configs"):
+        self.fleets, self.modules = {}, stored["modules"]
+        self.owned = set(self.modules)
+        stored["fleets"] = {"gpu": stored["fleet"]}
+        for kind in ("fleets", "clusters", "works", "revisions", "configs"):
             for name, obj in stored[kind].items():
                 server.create(getattr(self, kind), name, obj)
                 getattr(self, kind)[name]["metadata"] |= obj["metadata"]
 
     def join(self, name, *kernels, **options):
-        self.clusters[name] = {"metadata": {"name": name, "labels": dict(SELECTOR)}}
+        server.create(self.clusters, name, {"metadata": {"name": name, "labels": SELECTOR}})
         self.claim(name, *(kernels or [K1]), **options)
 
     def claim(self, name, *kernels, architectures="* amd64"):
@@ -81,7 +89,9 @@ class World:
     def fetch(self, name, refusal=""):
         """The agent applies the ManifestWork. Its feedback stays as it was."""
         work, old = self.works[name], self.modules.get(name)
+        server.patch(self.works, name, {"metadata": {"finalizers": [AGENT_FINALIZER]}})
         if not refusal:
+            (self.owned.add if owns_objects(work["spec"]) else self.owned.discard)(name)
             module = self.modules[name] = copy.deepcopy(self.manifest(name))
             generation = (
                 old["metadata"]["generation"] + (old["spec"] != module["spec"]) if old else 1
@@ -90,7 +100,24 @@ class World:
             module["status"] = old["status"] if old else {}
         [before] = work.get("status", {}).get("resourceStatus", {}).get("manifests", [{}])
         feedback = before.get("statusFeedback", {}).get("values", [])
-        work["status"] = work_status(work["metadata"]["generation"], refusal, feedback)
+        work["status"] = work_status(
+            work["metadata"]["generation"], refusal, feedback, name in self.modules
+        )
+
+    def let_agents_work(self, *silent):
+        """Each agent applies its ManifestWork, or cleans up after one that is deleted or lost."""
+        for _ in range(3):
+            self.run()
+            for name in sorted({*self.works, *self.modules} - {*silent}):
+                if name in self.works and "deletionTimestamp" not in self.works[name]["metadata"]:
+                    self.fetch(name)
+                    continue
+                if name in self.owned:
+                    self.modules.pop(name, None)
+                if name in self.works:
+                    server.patch(self.works, name, {"metadata": {"finalizers": None}})
+        self.run()
+        return "".join(sorted(self.modules))
 
     def poll(self, name):
         work = self.works[name]
@@ -151,6 +178,8 @@ class World:
         """Reconcile until nothing is left to write. Return the clusters that were written to."""
         written = set()
         for _ in range(10):
+            if not self.fleets:
+                return written
             for config in self.configs.values():
                 names = {each["image"] for each in config["spec"].get("images", ())}
                 states = [
@@ -170,7 +199,8 @@ class World:
 
     def _apply(self, request, sent):
         if request.resource is not MANIFEST_WORKS:
-            objects = self.configs if request.resource is MICS else self.revisions
+            kinds = {MICS.kind: self.configs, FLEET_REVISIONS.kind: self.revisions}
+            objects = kinds.get(request.resource.kind, self.fleets)
             server.apply(objects, request.key.name, request, sent)
             return set()
         cluster = request.key.namespace

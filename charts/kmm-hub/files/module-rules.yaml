@@ -25,6 +25,8 @@ validations:
   message: 'spec.rolloutStrategy.progressive.maxConcurrency: is out of range; use a number from 1, without quotes, or 1% to 100%'
 - expression: 'object.?spec.?rolloutStrategy.?progressive.?maxFailures.optMap(self, type(self) == int ? self >= 0 : self.matches(r''^(0|[1-9][0-9]?|100)%$'')).orValue(true)'
   message: 'spec.rolloutStrategy.progressive.maxFailures: is out of range; use a number from 0, without quotes, or 0% to 100%'
+- expression: 'object.?spec.?maxRemovals.optMap(self, type(self) == int ? self >= 0 : self.matches(r''^([1-9][0-9]?|100)%$'')).orValue(true)'
+  message: 'spec.maxRemovals: is out of range; use a number from 0, without quotes, or 1% to 100%'
 - expression: object.?spec.?rolloutStrategy.?progressive.?minSuccessTime.optMap(self, self == '' || self.matches(r'^(0|([0-9]{1,6}(\.[0-9]{1,9})?(ms|s|m|h)){1,4})$')).orValue(true)
   message: 'spec.rolloutStrategy.progressive.minSuccessTime: is no duration; write it like 90s or 1h30m'
 - expression: object.?spec.?rolloutStrategy.?progressive.?progressDeadline.optMap(self, self == '' || self.matches(r'^(None|0|([0-9]{1,6}(\.[0-9]{1,9})?(ms|s|m|h)){1,4})$')).orValue(true)

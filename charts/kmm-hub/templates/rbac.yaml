@@ -7,7 +7,7 @@ metadata:
 rules:
   - apiGroups: [hub.kmm.sigs.x-k8s.io]
     resources: [managedclustermodules]
-    verbs: [list, watch]
+    verbs: [list, watch, patch]
   - apiGroups: [hub.kmm.sigs.x-k8s.io]
     resources: [managedclustermodules/status]
     verbs: [patch]

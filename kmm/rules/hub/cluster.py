@@ -37,10 +37,7 @@ class Context:
 
 @dataclass(frozen=True, slots=True)
 class Standing:
-    name: str
-    reachable: bool
-    leaving: bool
-    """OCM is removing the cluster or its ManifestWork, which then takes no writes."""
+    cluster: ManagedCluster
     claimed: Claimed
     work: ManifestWork | None
     report: Report
@@ -54,6 +51,19 @@ class Standing:
     """Those of the latest revision."""
     earlier_offers: Offers = field(default_factory=dict)
     """Those of its own revision, for the kernels that it has no mapping for."""
+
+    @property
+    def name(self) -> str:
+        return self.cluster.metadata.name
+
+    @property
+    def reachable(self) -> bool:
+        return self.cluster.reachable
+
+    @property
+    def leaving(self) -> bool:
+        """OCM is removing the cluster or its ManifestWork, which then takes no writes."""
+        return self.cluster.metadata.deleting or bool(self.work and self.work.metadata.deleting)
 
     @property
     def turn(self) -> ClusterTurn | None:
@@ -80,9 +90,7 @@ class Standing:
 
 def assess(context: Context, cluster: ManagedCluster, work: ManifestWork | None) -> Standing:
     claimed, report, had = read_claims(cluster), read_report(work), read_assignment(work)
-    leaving = cluster.metadata.deleting or bool(work and work.metadata.deleting)
-    name = cluster.metadata.name
-    standing = Standing(name, cluster.reachable, leaving, claimed, work, report, had, kept=had)
+    standing = Standing(cluster, claimed, work, report, had, kept=had)
     if had:
         turn = _follow_turn(context, had.turn, report, cluster.reachable)
         standing = replace(standing, kept=_take_back(context, standing, replace(had, turn=turn)))

@@ -172,8 +172,7 @@ def read_report(work: ManifestWork | None) -> Report:
         answered and not gone and all(each in (None, values.get("generation")) for each in observed)
     )
 
-    applied = next((each for each in work.status.conditions if each.type == "Applied"), None)
-    if applied is None or applied.observed_generation != work.metadata.generation:
+    if (applied := work.applied) is None:
         return Report(values, received=answered, current=current)
     if applied.status == "True":
         return Report(values, received=True, current=current)

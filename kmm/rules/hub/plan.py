@@ -1,29 +1,31 @@
 """The hub's writes for one ManagedClusterModule. `kmm hub status` uses the same plan."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 
-from informers.writes import Action, Delete, Write
+from informers.writes import Action, Write, add_finalizer, release
 from kmm import labels
-from kmm.api.hub import FleetRevision, FleetRollout, ManagedClusterModule
+from kmm.api.hub import MANAGED_CLUSTER_MODULES, FleetRevision, FleetRollout, ManagedClusterModule
 from kmm.api.images import ImageSpec, ModuleImagesConfig
-from kmm.api.ocm import MANIFEST_WORKS, ManagedCluster, ManifestWork
+from kmm.api.ocm import ManagedCluster, ManifestWork
 from kmm.rules import names
-from kmm.rules.hub import image_configs, rollout, turns
+from kmm.rules.hub import image_configs, removals, rollout, turns
 from kmm.rules.hub.catalog import Catalog
 from kmm.rules.hub.cluster import Context, Standing, assess
 from kmm.rules.hub.delivery import offers_for
-from kmm.rules.hub.results import ClusterResult, describe, removed
-from kmm.rules.hub.revisions import plan_history, read_history
+from kmm.rules.hub.feedback import read_report
+from kmm.rules.hub.removals import Departure
+from kmm.rules.hub.results import ClusterResult, describe
+from kmm.rules.hub.revisions import is_orphaning, plan_history, read_history
 from kmm.rules.hub.rollout import Gate
 from kmm.rules.hub.turns import Pace
-from kmm.rules.hub.works import plan_work
+from kmm.rules.hub.works import plan_work, selector_was_edited
 
 
 @dataclass(frozen=True, slots=True)
 class FleetView:
-    """All that the hub has observed for one valid ManagedClusterModule."""
+    """All that the hub has observed for one ManagedClusterModule."""
 
     fleet: ManagedClusterModule
     namespace: str
@@ -46,31 +48,57 @@ class FleetPlan:
     gate: Gate
     rollout: FleetRollout | None
     seconds_until_due: float | None
-    """Until a soak or a deadline ends."""
+    """Until a soak, a deadline or the wait for a removal ends."""
 
 
 def plan_fleet(view: FleetView) -> FleetPlan:
+    if view.fleet.metadata.deleting:
+        return _plan_deletion(view)
     fleet, selected = view.fleet, selected_clusters(view.fleet, view.clusters)
     context = _context(view, len(selected))
     assessed = [assess(context, each, view.works.get(each.metadata.name)) for each in selected]
     gate, standings, complete = rollout.roll_out(context, assessed)
-    staying = {*(each.name for each in standings), *view.unreadable_clusters}
-    leaving = [work for cluster, work in sorted(view.works.items()) if cluster not in staying]
+
+    departures = _departures(view, standings)
+    permission = removals.decide(fleet, departures, view.works, view.now)
+    held = {each.cluster for each in departures if not each.begun} - {*permission.granted}
+    departing = {each.cluster for each in departures}
+    staying = [each for each in standings if each.name not in departing]
 
     history = context.history
     images = filter(context.catalog.can_look_for, _images(context, standings))
+    guard = add_finalizer(MANAGED_CLUSTER_MODULES, fleet, labels.FLEET_FINALIZER)
     writes = [
-        *plan_history(fleet, view.namespace, history, set(_in_use(standings)), complete),
+        *(Write(request, [fleet.metadata.key]) for request in guard),
+        *plan_history(fleet, view.namespace, history, set(_in_use(view, standings)), complete),
         *image_configs.plan_shared(fleet, view.namespace, view.images, images),
-        *_plan_works(context, standings),
-        *(_plan_removal(fleet, work) for work in leaving if not work.metadata.deleting),
+        *_plan_works(context, staying),
+        *removals.plan_log(fleet, departures, permission.log),
+        *_plan_removals(view, [each for each in departures if each.cluster not in held]),
     ]
-    results = [describe(context, gate, each) for each in standings] + list(map(removed, leaving))
+    results = [describe(context, gate, each) for each in staying] + [
+        removals.describe(fleet, each, permission.refusal if each.cluster in held else "")
+        for each in departures
+    ]
     proven = history.proven.name if history.proven else ""
     state = FleetRollout(history.latest.name, proven, gate.canary_passed, gate.halted)
-    return FleetPlan(
-        writes, results, gate, state if context.pace else None, _next_due(context, standings)
-    )
+    due = [*_turns_due(context, standings), *removals.due_times(permission.log)]
+    seconds = min(((at - view.now).total_seconds() for at in due if at > view.now), default=None)
+    return FleetPlan(writes, results, gate, state if context.pace else None, seconds)
+
+
+def _plan_deletion(view: FleetView) -> FleetPlan:
+    """It reads nothing of the spec, which need not be valid."""
+    fleet = view.fleet
+    view = replace(view, works={}) if is_orphaning(fleet, view.revisions) else view
+    cause = "the ManagedClusterModule is being deleted"
+    departures = [Departure(work, cause) for work in _attached(view).values()]
+    writes = list(_plan_removals(view, departures))
+    if all(work.metadata.deleting for work in view.works.values()):
+        done = release(MANAGED_CLUSTER_MODULES, fleet, labels.FLEET_FINALIZER)
+        writes += [Write(request, [fleet.metadata.key]) for request in done]
+    results = [removals.describe(fleet, each, "") for each in departures]
+    return FleetPlan(writes, results, Gate(canary_passed=False), None, None)
 
 
 def selected_clusters(
@@ -111,7 +139,9 @@ def _images(context: Context, standings: Sequence[Standing]) -> Iterator[ImageSp
     return (image for offer in offers if offer for image in offer.images)
 
 
-def _in_use(standings: Sequence[Standing]) -> Iterator[str]:
+def _in_use(view: FleetView, standings: Sequence[Standing]) -> Iterator[str]:
+    for work in view.works.values():
+        yield work.metadata.annotations.get(labels.FLEET_REVISION, "")
     for standing in standings:
         for assignment in filter(None, (standing.had, standing.kept)):
             yield assignment.delivery.revision
@@ -119,11 +149,44 @@ def _in_use(standings: Sequence[Standing]) -> Iterator[str]:
                 yield assignment.turn.previous
 
 
+def _attached(view: FleetView) -> dict[str, ManifestWork]:
+    """Return the ManifestWorks whose ManagedClusters exist."""
+    known = {*(each.metadata.name for each in view.clusters), *view.unreadable_clusters}
+    return {cluster: work for cluster, work in sorted(view.works.items()) if cluster in known}
+
+
+def _departures(view: FleetView, standings: Sequence[Standing]) -> list[Departure]:
+    selected = {each.name: each for each in standings}
+    departures = []
+    for cluster, work in _attached(view).items():
+        if standing := selected.get(cluster):
+            had, kept = standing.had, standing.kept
+            if had and kept and had.delivery.namespace != kept.delivery.namespace:
+                cause = "its Module moves to another namespace"
+                departures.append(Departure(work, cause, always_held=_may_serve(work)))
+        elif cluster not in view.unreadable_clusters:
+            emptied = not selected and selector_was_edited(view.fleet, work) and _may_serve(work)
+            departures.append(Departure(work, "it is no longer selected", always_held=emptied))
+    return departures
+
+
+def _may_serve(work: ManifestWork) -> bool:
+    report = read_report(work)
+    return report.nodes is None or report.selects_nodes
+
+
+def _plan_removals(view: FleetView, permitted: Sequence[Departure]) -> Iterator[Write]:
+    for departure in permitted:
+        yield from removals.plan_removal(view.fleet, departure)
+    for cluster in sorted(view.works.keys() - _attached(view).keys()):
+        yield from removals.plan_detached(view.fleet, view.works[cluster])
+
+
 def _plan_works(context: Context, standings: Sequence[Standing]) -> Iterator[Write]:
     for each in standings:
         if each.kept and not each.leaving:
             actions = _actions(context, each)
-            if write := plan_work(context.fleet, each.name, each.work, each.kept, actions):
+            if write := plan_work(context.fleet, each.cluster, each.work, each.kept, actions):
                 yield write
 
 
@@ -154,15 +217,7 @@ def _actions(context: Context, standing: Standing) -> list[Action]:
     return []
 
 
-def _plan_removal(fleet: ManagedClusterModule, work: ManifestWork) -> Write:
-    fields = {"managed_cluster_module": fleet.metadata.name, "cluster": work.metadata.namespace}
-    action = Action("remove Module", "the cluster is no longer selected", fields)
-    return Write(Delete(MANIFEST_WORKS, work), [fleet.metadata.key], [action], independent=True)
-
-
-def _next_due(context: Context, standings: Sequence[Standing]) -> float | None:
-    pace = context.pace
-    open_turns = (each.turn for each in standings if each.turn and each.turn.is_open)
-    times = (turns.due_at(turn, pace) for turn in open_turns) if pace else ()
-    ahead = ((time - context.now).total_seconds() for time in times if time and time > context.now)
-    return min(ahead, default=None)
+def _turns_due(context: Context, standings: Sequence[Standing]) -> Iterator[datetime]:
+    for turn in (each.turn for each in standings if each.turn and each.turn.is_open):
+        if context.pace and (due := turns.due_at(turn, context.pace)):
+            yield due

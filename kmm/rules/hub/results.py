@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from kmm import labels
-from kmm.api.ocm import ManifestWork
 from kmm.rules.hub import rollout, turns
 from kmm.rules.hub.claims import MAX_VALUE
 from kmm.rules.hub.cluster import Context, Standing
@@ -45,11 +44,6 @@ def describe(context: Context, gate: Gate, standing: Standing) -> ClusterResult:
         tuple(standing.claimed.kernels),
         standing.report.nodes,
     )
-
-
-def removed(work: ManifestWork) -> ClusterResult:
-    finding = Finding(ClusterState.REMOVING, "it is no longer selected")
-    return ClusterResult(work.metadata.namespace, (finding,))
 
 
 def _of_claims(standing: Standing) -> Iterator[Finding]:

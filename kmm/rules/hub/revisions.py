@@ -51,9 +51,23 @@ def read_history(fleet: ManagedClusterModule, stored: Iterable[FleetRevision]) -
     latest = SpecRevision.of(FleetSnapshot(fleet.spec.spoke_namespace, spec))
     ours = (each for each in stored if not belongs_to_namesake(fleet, each))
     ranked = sorted(ours, key=lambda each: -each.revision)
-    revisions = [SpecRevision.of(each.data) for each in ranked]
-    proven = revisions[0] if ranked and ranked[0].revision else None
+    # A Module in another namespace is another Module, and must not be handed out again.
+    usable = [each for each in ranked if each.data.spoke_namespace == fleet.spec.spoke_namespace]
+    revisions = [SpecRevision.of(each.data) for each in usable]
+    proven = revisions[0] if usable and usable[0].revision else None
     return History(latest, proven, {each.name: each for each in (*revisions, latest)}, ranked)
+
+
+def is_orphaning(fleet: ManagedClusterModule, stored: Iterable[FleetRevision]) -> bool:
+    """Whether it is being deleted with --cascade=orphan.
+
+    The garbage collector's finalizer says so only briefly. After that, the sign is a revision that
+    was made for this very object, and has lost its owner.
+    """
+    ownerless = (each for each in stored if each.metadata.controller is None)
+    return "orphan" in fleet.metadata.finalizers or any(
+        each.metadata.name == _stored_name(fleet, each.data, each.revision) for each in ownerless
+    )
 
 
 def belongs_to_namesake(fleet: ManagedClusterModule, obj: Object) -> bool:

@@ -10,6 +10,7 @@ class ClusterState(StrEnum):
     ROLLOUT_FAILED = "RolloutFailed"
     DEADLINE_EXCEEDED = "ProgressDeadlineExceeded"
     NO_NODES_LEFT = "NoNodesLeft"
+    REMOVAL_HELD = "RemovalHeld"
     APPLY_FAILED = "ApplyFailed"
     DEGRADED = "ClusterDegraded"
     IMAGE_FAILED = "ImageFailed"

@@ -27,6 +27,7 @@ _NEEDS_A_PERSON = (
     ClusterState.ROLLOUT_FAILED,
     ClusterState.DEADLINE_EXCEEDED,
     ClusterState.NO_NODES_LEFT,
+    ClusterState.REMOVAL_HELD,
     ClusterState.NO_CANARY,
     ClusterState.UNKNOWN_ARCHITECTURE,
 )

@@ -56,8 +56,8 @@ class Pace:
     def of(settings: Progressive, clusters: int) -> "Pace":
         deadline = settings.progress_deadline.removeprefix("None") or "0"
         return Pace(
-            max(1, _share(settings.max_concurrency, clusters)),
-            _share(settings.max_failures, clusters),
+            max(1, share(settings.max_concurrency, clusters)),
+            share(settings.max_failures, clusters),
             durationpy.from_str(settings.min_success_time or "0"),
             durationpy.from_str(deadline) or None,
         )
@@ -114,5 +114,6 @@ def _hear(turn: ClusterTurn, report: Report, now: datetime) -> ClusterTurn:
     )
 
 
-def _share(amount: int | str, total: int) -> int:
+def share(amount: int | str, total: int) -> int:
+    """Resolve a number, or a percentage such as "10%", which rounds down."""
     return amount if isinstance(amount, int) else total * int(amount.removesuffix("%")) // 100

@@ -12,7 +12,16 @@ from kmm import labels
 from kmm.api.core import Json
 from kmm.api.hub import ManagedClusterModule
 from kmm.api.module import MODULES
-from kmm.api.ocm import MANIFEST_WORKS, ManifestWork, ModuleManifest, Workload, WorkSpec
+from kmm.api.ocm import (
+    MANAGED_CLUSTERS,
+    MANIFEST_WORKS,
+    ORPHAN,
+    ManagedCluster,
+    ManifestWork,
+    ModuleManifest,
+    Workload,
+    WorkSpec,
+)
 from kmm.rules import names
 from kmm.rules.hub.delivery import Delivery
 from kmm.rules.hub.feedback import manifest_config
@@ -45,6 +54,11 @@ def read_assignment(work: ManifestWork | None) -> ClusterAssignment | None:
     )
 
 
+def selector_was_edited(fleet: ManagedClusterModule, work: ManifestWork) -> bool:
+    """Whether the selector has changed since it last selected the ManifestWork's cluster."""
+    return work.metadata.annotations.get(labels.FLEET_SELECTOR) != names.digest(fleet.spec.selector)
+
+
 def work_spec(fleet: ManagedClusterModule, assignment: ClusterAssignment) -> WorkSpec:
     module = Key(assignment.delivery.namespace, fleet.metadata.name)
     spec = with_paused(assignment.delivery.spec, fleet.spec.module_spec.upgrade_policy.paused)
@@ -53,33 +67,37 @@ def work_spec(fleet: ManagedClusterModule, assignment: ClusterAssignment) -> Wor
         notes[labels.ROLLOUT_RETRY] = assignment.retry
     metadata = Meta(module.name, module.namespace, annotations=notes)
     manifest = ModuleManifest(MODULES.api_version(), MODULES.kind, metadata, spec)
-    return WorkSpec(Workload((manifest,)), (manifest_config(module),))
+    return WorkSpec(Workload((manifest,)), (manifest_config(module),), ORPHAN)
 
 
 def plan_work(
     fleet: ManagedClusterModule,
-    cluster: str,
+    cluster: ManagedCluster,
     work: ManifestWork | None,
     assignment: ClusterAssignment,
     actions: Sequence[Action],
 ) -> Write | None:
     turn = msgspec.json.encode(assignment.turn).decode() if assignment.turn else None
-    notes = {labels.FLEET_REVISION: assignment.delivery.revision or None, labels.FLEET_TURN: turn}
-    metadata, spec = (
-        owned_metadata(fleet, cluster, fleet.metadata.name),
-        work_spec(fleet, assignment),
-    )
-    subjects = [fleet.metadata.key]
+    notes = {
+        labels.FLEET_REVISION: assignment.delivery.revision or None,
+        labels.FLEET_TURN: turn,
+        labels.FLEET_SELECTOR: names.digest(fleet.spec.selector),
+    }
+    metadata = owned_metadata(fleet, cluster.metadata.name, fleet.metadata.name)
+    # With a second owner, it outlasts a foreground deletion until the hub has removed its Module.
+    plain_owner = {"controller": False, "blockOwnerDeletion": False}
+    metadata["ownerReferences"].append(MANAGED_CLUSTERS.as_owner(cluster) | plain_owner)
+    spec, subjects = work_spec(fleet, assignment), [fleet.metadata.key]
     if work is None:
         metadata["annotations"] = {name: value for name, value in notes.items() if value}
         create = Create(MANIFEST_WORKS, {"metadata": metadata, "spec": spec})
         return Write(create, subjects, actions, independent=True)
 
     body: Json = {}
-    owner = work.metadata.controller
+    owners = {each.uid for each in work.metadata.owner_references}
     if any(work.metadata.annotations.get(name) != value for name, value in notes.items()):
         body["metadata"] = {"annotations": notes}
-    if owner is None or owner.uid != fleet.metadata.uid:
+    if not owners >= {fleet.metadata.uid, cluster.metadata.uid}:
         # A backup was restored, or the owner was deleted with --cascade=orphan and made again.
         body.setdefault("metadata", {})["ownerReferences"] = metadata["ownerReferences"]
     if work.spec != spec:

@@ -65,6 +65,7 @@ def _rules() -> Iterator[Rule]:
     )
     yield number_or_percentage(f"{_PROGRESSIVE}.maxConcurrency", 1)
     yield number_or_percentage(f"{_PROGRESSIVE}.maxFailures", 0, least_percent=0)
+    yield number_or_percentage("spec.maxRemovals", 0)
     message = "is no duration; write it like 90s or 1h30m"
     yield optional(f"{_PROGRESSIVE}.minSuccessTime", Text((f"^({_DURATION})$",)), message)
     deadline = Text((f"^(None|{_DURATION})$",))

@@ -12,9 +12,9 @@ from informers.resource import Key
 from informers.transport import ApiError, Transport, credentials
 from kmm.api.core import NAMESPACES, Json
 from kmm.api.module import MODULES
-from kmm.api.ocm import CLUSTER_CLAIMS, MANAGED_CLUSTERS, MANIFEST_WORKS
+from kmm.api.ocm import AGENT_FINALIZER, CLUSTER_CLAIMS, MANAGED_CLUSTERS, MANIFEST_WORKS
 from kmm.sandbox.controlplane import ControlPlane
-from kmm.sandbox.ocm.work_status import feedback_on, work_status
+from kmm.sandbox.ocm.work_status import feedback_on, owns_objects, work_status
 
 FEEDBACK_SECONDS = 1.0
 """OCM polls every 10 to 19 s by default. That only makes the hub wait longer."""
@@ -23,7 +23,6 @@ _RESYNC_SECONDS = 240
 _TICK_SECONDS = 0.3
 _MAX_CLAIMS = 20
 _MAX_MANIFEST_BYTES = 500 * 1024
-_FINALIZER = "cluster.open-cluster-management.io/manifest-work-cleanup"
 _ACCOUNT = "work-agent"
 
 
@@ -74,6 +73,8 @@ class Agent:
         self._spoke = connect(work_account(spoke))
         self._applied: dict[str, tuple[Key, int]] = {}
         """By ManifestWork: its Module, and the generation that was applied."""
+        self._owned: set[Key] = set()
+        """The Modules that go with their ManifestWork. Only applying one changes that."""
         self._polled_at: dict[str, float] = {}
         self._resync_at: dict[str, float] = {}
         self._stopped = threading.Event()
@@ -115,8 +116,8 @@ class Agent:
             if "deletionTimestamp" in metadata:
                 if self._remove(metadata["name"]):
                     self._patch_on_hub(path, {"metadata": {"finalizers": None}})
-            elif _FINALIZER not in metadata.get("finalizers", ()):
-                self._patch_on_hub(path, {"metadata": {"finalizers": [_FINALIZER]}})
+            elif AGENT_FINALIZER not in metadata.get("finalizers", ()):
+                self._patch_on_hub(path, {"metadata": {"finalizers": [AGENT_FINALIZER]}})
             elif (status := self._status_after_applying(work)) != work.get("status"):
                 self._patch_on_hub(f"{path}/status", {"status": status})
 
@@ -140,6 +141,7 @@ class Agent:
                 self._remove(name)
             if not (refusal := self._apply(module, manifest)):
                 self._applied[name] = (module, generation)
+                (self._owned.add if owns_objects(work["spec"]) else self._owned.discard)(module)
         return work_status(generation, refusal, feedback, exists)
 
     def _apply(self, module: Key, manifest: Json) -> str:
@@ -161,8 +163,9 @@ class Agent:
         return ""
 
     def _remove(self, work: str) -> bool:
-        """Delete the ManifestWork's Module, and say whether it is gone."""
-        if work in self._applied and (module := self._spoke.get(MODULES, self._applied[work][0])):
+        """Delete the ManifestWork's Module unless it is orphaned, and say whether that is done."""
+        key, _ = self._applied.get(work, (None, 0))
+        if key and key in self._owned and (module := self._spoke.get(MODULES, key)):
             self._spoke.delete(MODULES, module)
             return False
         self._applied.pop(work, None)

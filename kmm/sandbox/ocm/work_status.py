@@ -24,6 +24,11 @@ def work_status(generation: int, refusal: str, feedback: list[Json], exists: boo
     }
 
 
+def owns_objects(work_spec: Json) -> bool:
+    """Whether the agent, on applying the spec, makes the objects go with their ManifestWork."""
+    return bool(work_spec.get("deleteOption", {}).get("propagationPolicy") != "Orphan")
+
+
 def feedback_on(work_spec: Json, obj: Json) -> list[Json]:
     """Answer the feedback rules. A path that leads to no plain value is left out."""
     names = {key: obj["metadata"][key] for key in ("name", "namespace")}

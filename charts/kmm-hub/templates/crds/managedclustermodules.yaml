@@ -2906,6 +2906,8 @@ spec:
                       maxFailures: {description: 'How many clusters may fail without halting the rollout: a number, or a percentage.', x-kubernetes-int-or-string: true}
                       minSuccessTime: {description: 'How long a cluster must stay healthy before its turn ends, such as 30m.', type: string}
                       progressDeadline: {description: 'How long a cluster may take to become healthy before it counts as failed, such as 2h. None sets no limit.', type: string}
+              maxRemovals: {description: 'How many clusters may lose the Module within ten minutes without an approval: a number, or a percentage. Defaults to 10%, and at least 3. With 100%, no removal
+                  is ever held.', x-kubernetes-int-or-string: true}
             required: [spokeNamespace, selector, moduleSpec]
           status:
             description: What the operator has found.
