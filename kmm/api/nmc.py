@@ -64,13 +64,18 @@ class Entry(Value, frozen=True):
     when there is no record and the image is gone."""
     warning: str = ""
     """In the status: what the loader had to warn of."""
+    firmware_folder: str = ""
+    """In the status: where on the node the loader put the firmware, and the unloader cleans."""
+    upgrading: bool = False
+    """For an unloader: a load will follow, so the removed in-tree modules do not come back."""
 
     @property
     def key(self) -> Key:
         return Key(self.namespace, self.name)
 
     def without_status(self) -> "Entry":
-        return replace(self, boot_id="", last_transition_time="", unload_from="", warning="")
+        bare = replace(self, boot_id="", last_transition_time="", unload_from="", warning="")
+        return replace(bare, firmware_folder="")
 
 
 class NmcSpec(Value, frozen=True):

@@ -18,6 +18,8 @@ class WorkerReport(Value, frozen=True):
     earlier: Entry | None = None
     """An earlier load of this Module that is still in the kernel. The loader changed nothing."""
     warning: str = ""
+    firmware_folder: str = ""
+    """Where on the node the load has put its firmware."""
 
     def encode(self) -> bytes:
         report = replace(self, warning=self.warning[:_WARNING_CHARACTERS])

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from informers.resource import Key
 from kmm import labels
 from kmm.api.core import Json, Node, Reference
+from kmm.api.firmware_folders import firmware_folders
 from kmm.api.nmc import Entry
 from kmm.manifests.pod_parts import SMALL, app_labels, verbatim
 from kmm.manifests.settings import Settings
@@ -20,18 +21,27 @@ from kmm.rules.pods import Action
 CONFIG_PATH = "/etc/kmm-worker/config.yaml"
 _RECORDS = "/run/kmm"
 _FIRMWARE_CLASS = "/sys/module/firmware_class/parameters"
+_FIRMWARE_VOLUMES = ("lib-firmware", "spare-firmware")
 
 # Users' paths come as arguments, so they stay text. The image may have only sh, mkdir and cp.
 # A kernel's name may end in a plus sign, which the image may spell or leave out.
+# What the image lacks is for the worker to report, which may have in-tree modules to bring back.
 _EXTRACT = """\
 set -e
 from="/$1/lib/modules/$2"
 if [ -d "$from+" ] && { [ "$2" != "$3" ] || [ ! -d "$from" ]; }; then from="$from+"; fi
-mkdir -p "/tmp/$1/lib/modules/$3"
-cp -R "$from/." "/tmp/$1/lib/modules/$3"
-if [ -n "$4" ]; then mkdir -p "/tmp/$4"; cp -R "/$4/." "/tmp/$4"; fi
-if [ -n "$5" ] && [ -d "/$5" ]; then mkdir -p "/tmp/$5"; cp -R "/$5/." "/tmp/$5"; fi
+copy() { if [ -d "$1" ]; then mkdir -p "/tmp/$2"; cp -R "$1/." "/tmp/$2"; fi; }
+copy "$from" "$1/lib/modules/$3"
+if [ -n "$4" ]; then copy "/$4" "$4"; fi
+if [ -n "$5" ]; then copy "/$5" "$5"; fi
 """
+# The node's modprobe.d folders. The first two come with their parents: a Pod cannot start if a
+# folder is missing and cannot be made, and their files may be links to elsewhere in there.
+_NODE_CONFIG = {
+    "etc": ("/etc", "Directory"),
+    "usr": ("/usr", "Directory"),
+    "run-modprobe-d": ("/run/modprobe.d", "DirectoryOrCreate"),
+}
 # Killing modprobe does not stop a module's init, and nobody would learn that it loaded.
 _GRACE_SECONDS = 600
 
@@ -179,15 +189,19 @@ def _modprobe(action: Action, entry: Entry, node: Node, settings: Settings) -> J
         {"name": "records", "mountPath": _RECORDS},
         {"name": "tmp", "mountPath": "/tmp"},
     ]
+    for name, (path, kind) in _NODE_CONFIG.items():
+        volumes.append(_host_folder(name, path, kind))
+        mounts.append({"name": name, "mountPath": f"/host{path}", "readOnly": True})
     arguments = ["kmod", action.lower(), CONFIG_PATH]
     # With a modprobedDir the worker fills /etc/modprobe.d itself, the order included.
     if modprobe.modules_loading_order and not modprobe.modprobed_dir:
         volumes.append(_annotation_files("modules-order", {"softdep.conf": labels.MODULES_ORDER}))
         mounts.append({"name": "modules-order", "mountPath": "/etc/modprobe.d", "readOnly": True})
     if modprobe.firmware_path:
-        folder = settings.firmware_host_path
-        volumes.append(_host_folder("lib-firmware", folder, "DirectoryOrCreate"))
-        mounts.append({"name": "lib-firmware", "mountPath": folder})
+        folder = entry.firmware_folder or settings.firmware_host_path
+        for name, path in zip(_FIRMWARE_VOLUMES, firmware_folders(folder), strict=False):
+            volumes.append(_host_folder(name, path, "DirectoryOrCreate"))
+            mounts.append({"name": name, "mountPath": path})
         arguments += ["--firmware-path", verbatim(folder)]
         # containerd makes even a privileged container's /sys read-only. The unloader, which puts
         # firmware_class.path back, gets it outside /sys and so needs no privilege.
@@ -211,7 +225,8 @@ def _modprobe_rights(action: Action, entry: Entry, settings: Settings) -> Json:
     if modprobe.modprobed_dir or (modprobe.firmware_path and action == "Load"):
         return {"privileged": True, "runAsUser": settings.run_as_user}
     return {
-        "capabilities": {"add": ["SYS_MODULE"]},
+        # A loader reads the kernel's log, to quote why a load has failed.
+        "capabilities": {"add": ["SYS_MODULE", *(["SYSLOG"] if action == "Load" else [])]},
         "runAsUser": settings.run_as_user,
         "seLinuxOptions": {"type": settings.se_linux_type},
     }

@@ -6,6 +6,10 @@ class WorkerError(Exception):
 
 
 class PartlyUnloaded(WorkerError):
-    """The unload failed, but the main module is gone."""
+    """The unload failed, but the main module or one that is built on it is gone."""
 
     exit_code = 3
+
+
+class InTreeBusy(WorkerError):
+    """A module of inTreeModulesToRemove would not go."""

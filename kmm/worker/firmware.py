@@ -28,6 +28,10 @@ class FirmwareFolder:
         self._original = self._ledger / "original"
         self._claim = self._ledger / "claims" / f"{boot_id}_{module}"
 
+    @property
+    def is_claimed(self) -> bool:
+        return self._claim.exists()
+
     def check(self, source: Path) -> None:
         for name in _names(source):
             place = self.path / name
@@ -69,13 +73,15 @@ class FirmwareFolder:
         if not self._claims():
             shutil.rmtree(self._ledger, ignore_errors=True)
 
-    def remove_unclaimed(self, source: Path) -> None:
-        """Remove the files of `source` that a worker without this bookkeeping has copied."""
-        for name in reversed(_names(source)):
-            if _is_folder(source / name):
-                _remove_if_empty(self.path / name)
-            elif not self._claims_of(name):
-                (self.path / name).unlink(missing_ok=True)
+    def adopt(self, source: Path) -> None:
+        """Claim the files of `source` that a worker without this bookkeeping has copied."""
+        self._claim.mkdir(parents=True, exist_ok=True)
+        for name in _names(source):
+            ours, place = source / name, self.path / name
+            if _is_folder(ours):
+                (self._claim / name).mkdir(exist_ok=True)
+            elif _has_same_content(ours, place) and not self._claims_of(name):
+                self._link(place, self._claim / name)
 
     def _release(self, claim: Path) -> None:
         for name in reversed(_names(claim)):
@@ -121,6 +127,12 @@ def _is_folder(path: Path) -> bool:
 
 def _is_same_file(one: Path, other: Path) -> bool:
     return os.path.lexists(other) and os.path.samestat(one.lstat(), other.lstat())
+
+
+def _has_same_content(one: Path, other: Path) -> bool:
+    if one.is_symlink() and other.is_symlink():
+        return one.readlink() == other.readlink()
+    return one.is_file() and other.is_file() and filecmp.cmp(one, other, shallow=False)
 
 
 def _remove_if_empty(folder: Path) -> None:

@@ -30,8 +30,8 @@ class LoadedModule(msgspec.Struct, frozen=True):
 
 
 def module_name(name_or_file: str | Path) -> str:
-    """Return the name as /proc/modules spells it."""
-    return Path(name_or_file).name.partition(".")[0].replace("-", "_")
+    """Return a name, or that of a file, as modprobe and /proc/modules spell it."""
+    return str(name_or_file).rpartition("/")[2].partition(".")[0].replace("-", "_")
 
 
 class Kernel:
@@ -54,6 +54,11 @@ class Kernel:
             )
             for name, _size, users, holders, state, _address, *taints in rows
         }
+
+    def next_to_remove(self, names: Collection[str]) -> str | None:
+        """Choose among those that are loaded: an idle one, or else one that no module holds."""
+        left = {name: module for name, module in self.modules().items() if name in names}
+        return min(left, key=lambda n: (left[n].users > 0, bool(left[n].holders)), default=None)
 
     def build(self, name: str) -> Build:
         folder = self._root / "sys/module" / name

@@ -10,8 +10,9 @@ from pathlib import Path
 
 import msgspec
 
-from kmm.api.nmc import Entry, ModuleConfig
+from kmm.api.nmc import Entry
 from kmm.api.worker_report import MAX_BYTES, WorkerReport
+from kmm.worker import leftovers
 from kmm.worker.errors import WorkerError
 from kmm.worker.job import Job
 from kmm.worker.kernel import Kernel
@@ -47,12 +48,16 @@ def _kmod(args: argparse.Namespace, root: Path) -> WorkerReport:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     job = Job(_read_entry(args.config), args.firmware_path, root)
     if args.action == "unload":
+        leftovers.adopt_unrecorded_load(job)
+    leftovers.complete_records(job)
+    if args.action == "unload":
         unload(job)
         return WorkerReport(warning="; ".join(job.warnings))
     earlier = load(job)
     # Without the node's folder mounted there, the record goes with the container.
     recorded = (root / "run/kmm").is_mount()
-    return WorkerReport(recorded, earlier, "; ".join(job.warnings))
+    firmware_folder = job.records.read().loads[job.key].firmware_folder
+    return WorkerReport(recorded, earlier, "; ".join(job.warnings), firmware_folder)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -67,15 +72,13 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _read_entry(config_file: Path) -> Entry:
-    """Read the entry. The Pods of earlier releases and the Go operator have only its config."""
     whole = config_file.with_name("entry.json")
     try:
         if whole.exists():
             return msgspec.json.decode(whole.read_bytes(), type=Entry)
-        config = msgspec.yaml.decode(config_file.read_bytes(), type=ModuleConfig)
+        return leftovers.entry_from_config(config_file)
     except msgspec.DecodeError as error:
         raise WorkerError(f"{config_file} is not a worker config: {error}") from error
-    return Entry(Path(config.modprobe.module_name).name, "", "", config)
 
 
 def _leave_message(root: Path, message: bytes) -> None:

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from kmm.worker.errors import WorkerError
-from kmm.worker.kernel import module_name
 
 Result = subprocess.CompletedProcess[str]
 
@@ -31,48 +30,54 @@ def check(result: Result, context: str = "") -> Result:
     return result
 
 
-def inserted_files(result: Result) -> dict[str, Path]:
-    """Return the files that a verbose modprobe named, by module and in its order."""
+def inserted_files(result: Result) -> list[Path]:
+    """Return the files that a verbose modprobe named, in its order."""
     files = re.findall(r"^insmod (.+?\.ko(?:\.\w+)?)(?: |$)", result.stdout, re.MULTILINE)
-    return {module_name(file): Path(file) for file in files}
+    return [Path(file) for file in dict.fromkeys(files)]
 
 
-def files_needed(arguments: Sequence[str]) -> dict[str, Path]:
+def files_needed(arguments: Sequence[str]) -> list[Path]:
     """Return every file that a load with these arguments needs, those already loaded included."""
     result = check(_capture("--show-depends", *arguments))
     files = inserted_files(result)
     if re.search(r"^install ", result.stdout, re.MULTILINE):
         # An install command hides the module's own file, which it usually goes on to load.
-        files |= inserted_files(_capture("--show-depends", "--ignore-install", *arguments))
-    return files
+        files += inserted_files(_capture("--show-depends", "--ignore-install", *arguments))
+    return list(dict.fromkeys(files))
 
 
-def on_the_node(names: Sequence[str]) -> list[str]:
-    """Return those of the modules that the node's own /lib/modules has, and all that they need."""
-    return list(inserted_files(_capture("--show-depends", "-a", "--", *names))) if names else []
+def files_on_the_node(names: Sequence[str]) -> list[Path]:
+    """Return the files of these modules in the node's own /lib/modules, and all that they need."""
+    return inserted_files(_capture("--show-depends", "-a", "--", *names)) if names else []
 
 
 def resolve_alias(tree: Path, name: str) -> list[str]:
     return _capture("-qRd", tree, "--", name).stdout.split()
 
 
-def remove_commands(config_folder: Path) -> tuple[str, ...]:
-    """Return the `remove` lines of a modprobe.d folder."""
+def config_lines(folder: Path, command: str) -> list[str]:
+    """Return the lines of a modprobe.d folder that begin with a command, such as `remove`."""
     with tempfile.TemporaryDirectory() as no_modules:
-        config = _capture("-c", "-C", config_folder, "-d", no_modules).stdout
-    return tuple(line for line in config.splitlines() if line.startswith("remove "))
+        config = _capture("-c", "-C", folder, "-d", no_modules).stdout
+    return [line for line in config.splitlines() if line.startswith(f"{command} ")]
 
 
-def remove_only(name: str, options: Sequence[str] = (), commands: Sequence[str] = ()) -> Result:
+def run_with_config(config: Sequence[str], *arguments: str | Path) -> Result:
+    """Like `run`, with these lines in place of all modprobe.d files."""
+    with tempfile.NamedTemporaryFile("w", suffix=".conf") as file:
+        print(*config, sep="\n", file=file, flush=True)
+        return run("-C", file.name, *arguments)
+
+
+def remove_only(name: str, options: Sequence[str] = (), config: Sequence[str] = ()) -> Result:
     """Remove one module and none of its dependencies, with the user's options and commands.
 
     modprobe also removes each idle dependency that it knows of, so it is shown no module tree.
     The alias makes it accept the name all the same.
     """
-    with tempfile.TemporaryDirectory() as folder:
-        config = Path(folder, "remove.conf")
-        config.write_text("\n".join([f"alias {name} {name}", *commands, ""]))
-        return run("-rv", "-C", config, "-d", folder, *options, "--", name)
+    with tempfile.TemporaryDirectory() as no_modules:
+        arguments = ("-rv", "-d", no_modules, *options, "--", name)
+        return run_with_config([f"alias {name} {name}", *config], *arguments)
 
 
 def _capture(*arguments: str | Path) -> Result:

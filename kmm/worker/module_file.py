@@ -1,4 +1,4 @@
-"""A .ko file: unpacking it, and telling whether the kernel holds this build of it."""
+"""A .ko file: unpacking it, what it says of itself, and whether the kernel holds this build."""
 
 import mmap
 import os
@@ -11,12 +11,27 @@ from enum import Enum, auto
 from pathlib import Path
 from typing import IO
 
+import msgspec
+
+from kmm.worker.elf import Elf, NotElf
 from kmm.worker.errors import WorkerError
 from kmm.worker.kernel import Build, module_name
 
 _DECOMPRESSORS = {b"\x1f\x8b": "gzip", b"\xfd7zXZ": "xz", b"\x28\xb5\x2f\xfd": "zstd"}
 # The head of a build ID's ELF note, in either byte order: the ID's size, the type 3, and "GNU".
 _BUILD_ID_NOTE = rb"(?s)\x04\0\0\0.\0\0\0\x03\0\0\0GNU\0|\0\0\0\x04\0\0\0.\0\0\0\x03GNU\0"
+
+
+Files = dict[str, Path]
+"""The file of each kernel module, by the name inside it, dependencies first."""
+
+
+class Description(msgspec.Struct, frozen=True):
+    name: str
+    """What the kernel calls it. Debian, for one, installs nvidia as nvidia-current.ko."""
+    depends: tuple[str, ...] = ()
+    """The modules whose symbols it was linked against."""
+    in_tree: bool = False
 
 
 class Match(Enum):
@@ -38,11 +53,27 @@ def compare(file: Path, loaded: Build) -> Match:
     return Match.UNKNOWN
 
 
-def dependencies(file: Path) -> list[str]:
-    """Return the modules whose symbols it was linked against."""
+def describe(file: Path) -> Description:
+    """What is no module gets its file's name, and the kernel can say what is wrong with it."""
     with _content(file) as content:
-        found = re.search(rb"depends=([\w,-]*)\0", content)
-        return [module_name(name) for name in found[1].decode().split(",") if name] if found else []
+        try:
+            modinfo = Elf(content).section(".modinfo") or b""
+        except NotElf:
+            return Description(module_name(file))
+    lines = modinfo.decode(errors="replace").split("\0")
+    fields = dict(line.split("=", 1) for line in reversed(lines) if "=" in line)
+    return Description(
+        name=module_name(fields.get("name", file)),
+        depends=tuple(module_name(name) for name in fields.get("depends", "").split(",") if name),
+        in_tree="intree" in fields,
+    )
+
+
+def name_inside(file: Path) -> str:
+    try:
+        return describe(file).name
+    except (WorkerError, OSError):
+        return module_name(file)
 
 
 def unpack_in_place(file: Path, tree: Path) -> None:

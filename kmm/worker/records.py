@@ -1,14 +1,14 @@
 """The node's record of what workers have loaded in this boot. All Modules share it."""
 
 import fcntl
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import msgspec
 
 from kmm.api.nmc import Entry
-from kmm.worker.kernel import Build, Kernel
+from kmm.worker.kernel import Build, Kernel, module_name
 
 
 class Load(msgspec.Struct, frozen=True):
@@ -19,8 +19,13 @@ class Load(msgspec.Struct, frozen=True):
     """The modules that moduleName or rawArgs stand for."""
     modules: tuple[str, ...]
     """Those, and all that they need."""
-    reconstructed: bool = False
-    """An unloader worked it out, because the loader kept no record."""
+    renamed: dict[str, str] = {}
+    """Those whose file has another name, by that name."""
+    firmware_folder: str = ""
+    """Where on the node its firmware is."""
+
+    def kernel_names(self, file_names: Iterable[str]) -> list[str]:
+        return [self.renamed.get(name, name) for name in map(module_name, file_names)]
 
 
 class Records(msgspec.Struct):
@@ -34,6 +39,16 @@ class Records(msgspec.Struct):
     """
     firmware_path_before: str | None = None
     """The value of firmware_class.path that a loader replaced."""
+    displaced: dict[str, tuple[str, ...]] = {}
+    """By Module: the in-tree modules that are out for its sake. They stay out during an upgrade."""
+
+    def displace(self, module: str, names: Iterable[str]) -> None:
+        self.displaced[module] = tuple(sorted({*self.displaced.get(module, ()), *names}))
+
+    def has_lost_a_module(self, load: Load, kernel: Kernel) -> bool:
+        """Whether one that a worker has seen in the kernel is gone, as after a failed unload."""
+        loaded = kernel.modules()
+        return any(self.ours.get(name) and name not in loaded for name in load.modules)
 
     def users_of(self, name: str, besides: str) -> list[str]:
         """Return the other Modules that need this kernel module."""

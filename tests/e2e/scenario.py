@@ -116,6 +116,7 @@ class Scenario(Observer):
         self.plane.kubectl("delete", "-f", TUTORIAL / "workload.yaml")
         eventually("the Module to go", lambda: not self.get("modules", "-A"))
         assert not self.loaded().keys() & {"hello", "hello_core"}
+        assert "dummy" in self.loaded()
         assert self.guest.sh(FIRMWARE) == self.firmware_before
         assert self.guest.sh("ls /run/cdi") == ""
         assert not self.get("pods,daemonsets", "-n", "hello")
@@ -141,7 +142,8 @@ class Scenario(Observer):
             "cd /sys/module; cat hello/version hello_core/version hello/parameters/audience "
             "firmware_class/parameters/path /lib/firmware/hello/greeting.txt"
         )
-        assert facts.split() == [version, version, "world", "/lib/firmware", "Hello"], facts
+        # The path stays empty: the kernel looks in /lib/firmware by itself.
+        assert facts.split() == [version, version, "world", "Hello"], facts
 
     def reader(self, version):
         """Wait for a Pod of the workload that has read this version, and return its name."""

@@ -79,6 +79,7 @@ class SecondModule(Observer):
         self.guest.sh(f"{ctr} rm {NEW_IMAGE}")
         self.plane.kubectl("delete", "module", "ifb", "-n", "hello", "--wait=false")
         eventually("the Module to go", lambda: len(self.get("modules", "-A")) == 1)
+        # udev does not load the distribution's ifb after the reboot, so none has to come back.
         assert "ifb" not in self.loaded()
         assert NEW_IMAGE not in self.guest.sh(f"{ctr} list -q")
 

@@ -25,7 +25,11 @@ def node(booted):
             booted.sh(
                 f"rmmod {name} || {{ echo 0 > /sys/module/{name}/parameters/busy; rmmod {name}; }}"
             )
-    booted.sh(f"rm -rf /run/kmm /pods/* {FIRMWARE}; printf '\\0' > {SEARCH_PATH}")
+    booted.firmware_host_path = FIRMWARE
+    booted.sh(f"""
+        grep -qs . /mounted && umount $(tac /mounted)
+        rm -rf /mounted /run/* /pods/* /etc/* /usr/* /var /lib/firmware; mkdir /lib/firmware
+        printf '\\0' > {SEARCH_PATH}""")
 
 
 @pytest.fixture

@@ -4,8 +4,9 @@
         node.add_image("gpu:1", root)  # A folder that holds opt/lib/modules/<kernel_release()>.
         assert node.load("gpu:1", moduleName="gpu").code == 0
 
-Each container gets its image, mounts, arguments and environment from the Pod's manifest, and a
-read-only /sys. Capabilities and memory are not limited; `make e2e` covers those.
+Each container gets its image, mounts, arguments and environment from the Pod's manifest, a
+read-only /sys and a masked /proc/keys. Capabilities and memory are not limited; `make e2e` covers
+those.
 """
 
 import itertools
@@ -26,7 +27,6 @@ from tests.e2e.vm import run
 from tests.kernel.vm import boot, kernel_release
 
 FIRMWARE = "/var/lib/firmware"
-SETTINGS = Settings("worker", "", "", 0, "spc_t", FIRMWARE, 0)
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,9 @@ class Node:
         self.vm = vm
         self.sh = vm.sh
         self.boot_id = vm.sh("cat /proc/sys/kernel/random/boot_id")
+        self.firmware_host_path = FIRMWARE
         self._images = {}
+        self._last_commands = {}
         self._numbers = itertools.count()
         container = run("buildah", "from", "--pull-never", worker_image)
         try:
@@ -91,8 +93,8 @@ class Node:
     def load(self, image, name="gpu", **options):
         return self.finish(self.start("Load", entry(image, name, **options)))
 
-    def unload(self, image, name="gpu", unload_from="Record", **options):
-        unloader = entry(image, name, fields={"unloadFrom": unload_from}, **options)
+    def unload(self, image, name="gpu", unload_from="Record", fields=None, **options):
+        unloader = entry(image, name, {"unloadFrom": unload_from, **(fields or {})}, **options)
         return self.finish(self.start("Unload", unloader))
 
     def start(self, action, entry):
@@ -101,7 +103,8 @@ class Node:
         node = msgspec.convert(
             {"metadata": {"name": "vm"}, "status": {"nodeInfo": info}}, NodeObject
         )
-        pod = worker_pod(action, entry, node, None, SETTINGS)
+        settings = Settings("worker", "", "", 0, "spc_t", self.firmware_host_path, 0)
+        pod = worker_pod(action, entry, node, None, settings)
         folder, spec = f"/pods/{next(self._numbers)}", pod["spec"]
         lines = [f"mkdir {folder}", f"cd {folder}", ": > message"]
         for volume in spec.get("volumes", ()):
@@ -110,9 +113,15 @@ class Node:
             shlex.join(["unshare", "-m", "sh", "-ec", self._container_script(container)])
             for container in (*spec.get("initContainers", ()), *spec["containers"])
         ]
-        lines.append(f"(set +e; {' && '.join(commands)}; echo $? > code) > log 2>&1 &")
-        self.sh("\n".join(lines))
+        self._last_commands[folder] = commands[-1]
+        self.sh("\n".join([*lines, _in_background(commands)]))
         return folder
+
+    def restart(self, pod):
+        """Run the worker of a finished Pod again, as the kubelet does after a failure."""
+        fresh = f"cd {pod}; rm -rf code worker worker.upper worker.work; : > message"
+        self.sh(f"{fresh}\n{_in_background([self._last_commands[pod]])}")
+        return self.finish(pod)
 
     def finish(self, pod):
         code = self.sh(f"until [ -s {pod}/code ]; do sleep 0.2; done; cat {pod}/code")
@@ -128,14 +137,19 @@ class Node:
             f"mount -t overlay -o {layers} overlay {name}",
             f"mkdir -p {name}/proc {name}/sys {name}/dev",
             f"mount -t proc proc {name}/proc",
+            f"mount --bind /dev/null {name}/proc/keys",
             f"mount --bind /sys {name}/sys; mount -o remount,bind,ro {name}/sys",
             f"mount -t tmpfs tmpfs {name}/dev; cp -a /dev/null /dev/urandom {name}/dev",
             f"touch {name}/dev/termination-log",
             f"mount --bind message {name}/dev/termination-log",
         ]
         for mount in container.get("volumeMounts", ()):
-            target = name + mount["mountPath"]
-            lines.append(f"mkdir -p {target}; mount --bind {mount['name']}.volume/ {target}")
+            source, target = f"$(realpath {mount['name']}.volume)", name + mount["mountPath"]
+            lines += [
+                f"mkdir -p $(dirname {target})",
+                f"if [ -d {source} ]; then mkdir -p {target}; else touch {target}; fi",
+                f"mount --rbind {source} {target}",
+            ]
             if mount.get("readOnly"):
                 lines.append(f"mount -o remount,bind,ro $(realpath {target})")
         defaults = self._worker["config"]
@@ -149,11 +163,15 @@ class Node:
         )
 
 
+def _in_background(commands):
+    return f"(set +e; {' && '.join(commands)}; echo $? > code) > log 2>&1 &"
+
+
 def _make_volume(volume, annotations):
     folder = f"{volume['name']}.volume"
     if host := volume.get("hostPath"):
-        ensure = "mkdir -p" if host["type"] == "DirectoryOrCreate" else "test -d"
-        return [f"{ensure} {host['path']}", f"ln -s {host['path']} {folder}"]
+        ensure = {"DirectoryOrCreate": "mkdir -p", "Directory": "test -d", "File": "test -f"}
+        return [f"{ensure[host['type']]} {host['path']}", f"ln -s {host['path']} {folder}"]
     lines = [f"mkdir {folder}"]
     for item in volume.get("downwardAPI", {}).get("items", ()):
         text = annotations[item["fieldRef"]["fieldPath"].split("'")[1]]

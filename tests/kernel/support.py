@@ -1,5 +1,8 @@
 """What the tests do to the VM, and read from it, without a worker."""
 
+import json
+import shlex
+
 from tests.kernel.node import FIRMWARE
 from tests.kernel.vm import kernel_release
 
@@ -31,5 +34,35 @@ def parameter(node, module, name):
     return node.sh(f"cat /sys/module/{module}/parameters/{name}")
 
 
-def firmware_files(node):
-    return node.sh(f"cd {FIRMWARE}; find . -mindepth 1 | sort; find . -type f -exec cat {{}} +")
+def firmware_files(node, folder=FIRMWARE):
+    return node.sh(f"cd {folder}; find . -mindepth 1 | sort; find . -type f -exec cat {{}} +")
+
+
+def write(node, path, text):
+    node.sh(f"mkdir -p $(dirname {path}); printf '%s\\n' {shlex.quote(text)} > {path}")
+
+
+def mount(node, arguments, place):
+    """Mount something until the end of the test."""
+    node.sh(f"mount {arguments} {place}; echo {place} >> /mounted")
+
+
+def make_read_only(node, folder):
+    mount(node, f"--bind {folder}", folder)
+    node.sh(f"mount -o remount,bind,ro {folder}")
+
+
+def link_number(node):
+    """Return the index of the distribution's dummy0, which is new each time that dummy loads."""
+    return node.sh("cat /sys/class/net/dummy0/ifindex")
+
+
+def age_records(node):
+    """Leave only the fields that the workers of commit 98b96e2 wrote."""
+    records = json.loads(node.sh("cat /run/kmm/records.json"))
+    old = {key: records[key] for key in ("boot_id", "ours", "firmware_path_before")}
+    old["loads"] = {
+        module: {key: load[key] for key in ("entry", "main", "modules")} | {"reconstructed": False}
+        for module, load in records["loads"].items()
+    }
+    write(node, "/run/kmm/records.json", json.dumps(old))

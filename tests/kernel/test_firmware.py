@@ -1,15 +1,21 @@
 """The kernel finds the image's firmware, and the node gets its own back."""
 
+import pytest
+
 from tests.kernel.node import FIRMWARE
 from tests.kernel.support import (
     SEARCH_PATH,
+    age_records,
     drivers,
     firmware_files,
     insmod,
+    make_read_only,
     parameter,
     set_busy,
+    write,
 )
 
+DEFAULT = "/lib/firmware"
 FWUSER = {"name": "fwuser", "firmwarePath": "/firmware"}
 GPU = {"name": "gpu", "firmwarePath": "firmware/"}
 
@@ -57,3 +63,72 @@ def test_firmware_that_was_copied_without_a_record_is_removed(node):
     insmod(node, "v1", "fwuser")
     assert node.unload("v1", unload_from="", **FWUSER).code == 0
     assert (drivers(node), firmware_files(node)) == ({}, "")
+
+
+def test_the_default_folder_may_be_read_only(node):
+    node.firmware_host_path = DEFAULT
+    write(node, f"{DEFAULT}/vendor/gpu.bin", "the node has this")
+    make_read_only(node, DEFAULT)
+    assert node.load("v1", **FWUSER).report.warning == ""
+    assert parameter(node, "fwuser", "firmware") == "firmware 1"
+    assert node.unload("v1", **FWUSER).report.warning == ""
+    assert (firmware_files(node), node.sh(f"cat {SEARCH_PATH}")) == ("", "")
+
+
+@pytest.mark.parametrize("read_only", [False, True], ids=["writable", "read-only"])
+def test_another_driver_still_gets_the_nodes_updated_firmware(node, image, read_only):
+    node.firmware_host_path = DEFAULT
+    write(node, f"{DEFAULT}/vendor/gpu.bin", "outdated")
+    write(node, f"{DEFAULT}/updates/vendor/gpu.bin", "updated")
+    if read_only:
+        make_read_only(node, DEFAULT)
+    assert node.load(image(files={"firmware/other.bin": "other"}), **GPU).code == 0
+    insmod(node, "v1", "fwuser")
+    assert parameter(node, "fwuser", "firmware") == "updated"
+
+
+def test_the_modules_driver_gets_its_own_firmware_rather_than_the_nodes_update(node):
+    node.firmware_host_path = DEFAULT
+    write(node, f"{DEFAULT}/updates/vendor/gpu.bin", "updated")
+    before = firmware_files(node, DEFAULT)
+    node.load("v1", **FWUSER)
+    assert parameter(node, "fwuser", "firmware") == "firmware 1"
+    node.unload("v1", **FWUSER)
+    assert (firmware_files(node, DEFAULT), node.sh(f"cat {SEARCH_PATH}")) == (before, "")
+
+
+@pytest.mark.parametrize("first", [DEFAULT, "/var/firmware"])
+def test_the_unload_cleans_where_the_loader_wrote(node, first):
+    node.firmware_host_path = first
+    folder = node.load("v1", **FWUSER).report.firmware_folder
+    assert node.sh(f"cat {first}/vendor/gpu.bin") == "firmware 1"
+    node.firmware_host_path = FIRMWARE
+    assert node.unload("v1", fields={"firmwareFolder": folder}, **FWUSER).report.warning == ""
+    assert (firmware_files(node, first), node.sh(f"cat {SEARCH_PATH}")) == ("", "")
+
+
+def test_the_path_goes_back_to_the_folder_of_a_module_that_stays(node):
+    node.firmware_host_path = "/var/firmware"
+    node.load("v1", **GPU)
+    node.firmware_host_path = FIRMWARE
+    node.load("v1", **FWUSER)
+    node.unload("v1", **FWUSER)
+    assert node.sh(f"cat {SEARCH_PATH}") == "/var/firmware"
+    node.unload("v1", fields={"firmwareFolder": "/var/firmware"}, **GPU)
+    assert node.sh(f"cat {SEARCH_PATH}") == ""
+
+
+@pytest.mark.parametrize(
+    ("setting", "warning"),
+    [
+        pytest.param(FIRMWARE, "", id="is cleaned"),
+        pytest.param(DEFAULT, "", id="is cleaned in the default's spare folder"),
+        pytest.param("/var/other", f"firmware was left in {FIRMWARE}", id="or else is named"),
+    ],
+)
+def test_the_folder_of_a_record_that_names_none(node, setting, warning):
+    node.load("v1", **FWUSER)
+    age_records(node)
+    node.firmware_host_path = setting
+    assert node.unload("v1", **FWUSER).report.warning.partition(":")[0] == warning
+    assert (bool(firmware_files(node)), node.sh(f"cat {SEARCH_PATH}")) == (bool(warning), "")

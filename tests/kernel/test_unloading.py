@@ -116,7 +116,7 @@ def test_an_unloader_that_runs_twice_spares_the_namesake_that_came_between(node)
 def test_a_failed_load_takes_back_only_what_it_inserted(node):
     insmod(node, "v1", "dummy")
     failed = node.load("v1", parameters=["fail=1"], modulesLoadingOrder=["gpu", "dummy"])
-    assert failed.message == "modprobe: ERROR: could not insert 'gpu': No such device"
+    assert failed.message.startswith("modprobe: ERROR: could not insert 'gpu': No such device")
     assert drivers(node) == {"dummy": "1"}
 
 
@@ -153,3 +153,30 @@ def test_a_busy_in_tree_module_stops_the_load(node):
     failed = node.load("v1", config={"inTreeModulesToRemove": ["crc8"]})
     assert failed.message.startswith("cannot remove the in-tree modules: modprobe: FATAL")
     assert set(drivers(node)) == {"crc8", "summer"}
+
+
+BASE_FIRST = {"name": "core", "modulesLoadingOrder": ["core", "gpu", "nic"]}
+WHOLE = {"core": "1", "gpu": "1", "nic": "1"}
+
+
+@pytest.mark.parametrize("unload_from", ["Record", "", "Kernel"])
+def test_a_base_that_is_listed_first_goes_after_its_holders(node, unload_from):
+    assert (node.load("v1", **BASE_FIRST).code, drivers(node)) == (0, WHOLE)
+    if unload_from != "Record":
+        node.sh("rm -r /run/kmm")
+    assert (node.unload("v1", unload_from=unload_from, **BASE_FIRST).code, drivers(node)) == (0, {})
+
+
+def test_a_base_that_somebody_elses_module_holds_keeps_our_holders_too(node):
+    order = {"name": "core", "modulesLoadingOrder": ["core", "gpu"]}
+    node.load("v1", **order)
+    insmod(node, "v1", "nic")
+    assert (node.unload("v1", **order).code, drivers(node)) == (1, WHOLE)
+
+
+def test_holders_that_a_failed_unload_took_are_reported_and_can_be_loaded_again(node):
+    node.load("v1", **BASE_FIRST)
+    set_busy(node, "core", True)
+    for _ in range(2):
+        assert (node.unload("v1", **BASE_FIRST).code, drivers(node)) == (3, {"core": "1"})
+    assert (node.load("v1", **BASE_FIRST).report.earlier, drivers(node)) == (None, WHOLE)

@@ -74,6 +74,47 @@ def test_the_distributions_namesake_is_named_until_it_is_listed(cluster):
     cluster.wait_ready()
 
 
+def replace_in_tree(cluster, spec=None, **container):
+    version = container.get("version")
+    node = cluster.add_node(
+        labels={labels.version_module(*cluster.key()): version} if version else {}
+    )
+    node.in_tree.add("stock")
+    loader = build.loader(inTreeModulesToRemove=["stock"], **container)
+    cluster.create(build.module(moduleLoader=loader, **(spec or {})))
+    cluster.wait_ready()
+    assert not node.in_tree
+    return node
+
+
+@pytest.mark.parametrize("strategy", ["Manual", "Rolling"])
+def test_an_in_tree_module_stays_out_in_an_upgrade_and_is_back_after_a_deletion(cluster, strategy):
+    node = replace_in_tree(cluster, {"upgradePolicy": {"strategy": strategy, "minReadySeconds": 0}})
+    with cluster.faults.hold_worker("Load"):
+        set_image(cluster, NEW_IMAGE)
+        eventually(lambda: workers(cluster, action="Load"))
+        assert (node.loaded, node.in_tree) == ({}, set())
+    cluster.wait_ready()
+    delete_module(cluster)
+    assert node.in_tree == {"stock"}
+
+
+def test_removing_the_version_label_brings_it_back_unless_there_is_a_new_version(cluster):
+    node, label = replace_in_tree(cluster, version="1"), labels.version_module(*cluster.key())
+
+    def in_tree_without_the_label():
+        cluster.label(node, {label: None})
+        eventually(lambda: not node.loaded and not workers(cluster))
+        return node.in_tree
+
+    cluster.edit(moduleLoader={"container": {"version": "2", "containerImage": NEW_IMAGE}})
+    eventually(lambda: "is 1, not 2" in cluster.condition("Progressing")["message"])
+    assert in_tree_without_the_label() == set()
+    cluster.label(node, {label: "2"})
+    eventually(lambda: cluster.is_ready(node))
+    assert in_tree_without_the_label() == {"stock"}
+
+
 @pytest.mark.parametrize("recorded", [True, False], ids=["with a record", "without one"])
 def test_an_image_that_is_gone_does_not_hold_up_the_unload(cluster, recorded):
     old_worker = cluster.faults.old_worker()

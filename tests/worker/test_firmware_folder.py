@@ -93,9 +93,11 @@ def test_a_file_that_the_package_manager_has_replaced_stays(host):
     assert (host / "vendor/gpu.bin").read_text() == "the node's newer one"
 
 
-def test_an_unload_without_a_record_spares_another_modules_file(host):
-    install(host, "ns.new", {"shared.bin": "new"})
-    old_files = {"shared.bin": "old", "own.bin": "old"}
+def test_an_unload_without_a_record_spares_the_files_of_the_node_and_of_another_module(host):
+    install(host, "ns.new", {"shared.bin": "old"})
+    old_files = {"shared.bin": "old", "own.bin": "old", "vendor/gpu.bin": "old"}
     fill(host, {"own.bin": "old"})
-    FirmwareFolder(host, "ns.old", "boot-1").remove_unclaimed(fill(host.parent / "old", old_files))
-    assert listing(host).keys() & old_files.keys() == {"shared.bin"}
+    folder = FirmwareFolder(host, "ns.old", "boot-1")
+    folder.adopt(fill(host.parent / "old", old_files))
+    folder.release()
+    assert listing(host).keys() & old_files.keys() == {"shared.bin", "vendor/gpu.bin"}

@@ -24,6 +24,7 @@ class Node:
         self.root = root
         (root / "firmware").mkdir()
         self.write("proc/modules", "")
+        self.write(f"tmp/opt/lib/modules/{KERNEL}/modules.dep", "")
         self.write("dev/termination-log", "")
         self.write("proc/sys/kernel/random/boot_id", "this-boot\n")
 

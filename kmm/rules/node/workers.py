@@ -15,8 +15,9 @@ from kmm.rules.module.resolved import ResolvedModule
 from kmm.rules.module.revisions import loads_alike, same_driver
 from kmm.rules.node import kernel_state
 from kmm.rules.node.model import ModuleOnNode, StartWorker, Step, StopMode, StopPod
+from kmm.rules.node.selection import select
 from kmm.rules.node.states import PLUGIN_STOPPING, Reason, State, node_down, node_pressure
-from kmm.rules.node.transition import Load, Reboot, Transition, Unload
+from kmm.rules.node.transition import Cause, Load, Reboot, Transition, Unload
 from kmm.rules.pods import Action, Worker
 from kmm.rules.text import join_first
 
@@ -113,11 +114,19 @@ def _job(module: ResolvedModule, node: ModuleOnNode, transition: Transition) -> 
             why = "the node has rebooted" if kernel_state.rebooted(node) else "the node needs it"
             return StartWorker("Load", entry, why)
         case Unload(entry, cause):
-            return StartWorker("Unload", _unloader_entry(module, entry), cause)
+            upgrading = cause is not Cause.NOT_WANTED or _awaits_new_version(module, node, entry)
+            unloader = replace(_unloader_entry(module, entry), upgrading=upgrading)
+            return StartWorker("Unload", unloader, cause)
         case Reboot(entry):
             why = "only a reboot takes the old kernel module out"
             return StartWorker("Reboot", _unloader_entry(module, entry), why)
     return None
+
+
+def _awaits_new_version(module: ResolvedModule, node: ModuleOnNode, loaded: Entry) -> bool:
+    """An upgrade by the version label may begin with the label's removal."""
+    by_label = module.policy.strategy == "Manual" and bool(module.spec.version)
+    return by_label and module.spec.version != loaded.version and select(module, node).selected
 
 
 def _supervise(
@@ -172,7 +181,8 @@ def _unloader_entry(module: ResolvedModule, loaded: Entry) -> Entry:
         modprobe = loader.container.modprobe
         if loads_alike(modprobe, config.modprobe):
             config = replace(config, modprobe=modprobe)
-    return replace(loaded.without_status(), config=config, unload_from=loaded.unload_from)
+    kept = replace(loaded.without_status(), firmware_folder=loaded.firmware_folder)
+    return replace(kept, config=config, unload_from=loaded.unload_from)
 
 
 def _before_load(

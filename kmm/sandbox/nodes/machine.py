@@ -2,6 +2,7 @@
 
 import time
 import uuid
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -39,6 +40,10 @@ class Machine:
         """The Modules whose loader has found an earlier load, and succeeded without loading."""
         self.in_tree: set[str] = set()
         """The names of the distribution's own modules that are loaded."""
+        self.displaced: dict[Key, set[str]] = {}
+        """By Module: those that its loader has removed, and that have yet to come back."""
+        self.firmware_folders: dict[Key, str] = {}
+        """By Module: the folder that holds its firmware."""
         self.unloaded_at: dict[Key, int] = {}
         """By Module: the resource version of its last unloader, which dates the unload."""
         self.drivers: dict[Key, str] = {}
@@ -52,6 +57,17 @@ class Machine:
 
     def record(self, what: str, subject: Key | None, detail: str = "") -> None:
         self.history.append(Happening(self.name, what, subject, detail))
+
+    def displace(self, module: Key, names: set[str]) -> None:
+        out = self.in_tree.union(*self.displaced.values()) & names
+        self.displaced.setdefault(module, set()).update(out)
+        self.in_tree -= names
+
+    def bring_back(self, module: Key, besides: Iterable[str] = ()) -> None:
+        """Load the in-tree modules that were removed for this Module and no other."""
+        names = self.displaced.pop(module, set())
+        self.displaced[module] = names.intersection(besides)
+        self.in_tree |= names.difference(*self.displaced.values())
 
     def plugins(self) -> list[PodRun]:
         return [run for run in self.runs.values() if run.pod.role and run.running]
@@ -84,6 +100,8 @@ class Machine:
         self.boot_id = str(uuid.uuid4())
         self.loaded.clear()
         self.records.clear()
+        self.in_tree.update(*self.displaced.values())
+        self.displaced.clear()
         self.reboot_requested = False
         for run in self.runs.values():
             run.admitted = False

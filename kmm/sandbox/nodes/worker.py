@@ -8,6 +8,7 @@ import msgspec.yaml
 
 from informers.client import Client
 from kmm import labels
+from kmm.api.firmware_folders import firmware_folders
 from kmm.api.nmc import Entry, ModuleConfig
 from kmm.api.worker_report import WorkerReport
 from kmm.sandbox.nodes import invariants
@@ -45,6 +46,8 @@ class SimulatedWorker:
             result = self._load(config)
         else:
             result = self._unload(config.container_image)
+        if pod.action == "Load" and result.code and pod.module not in machine.loaded:
+            machine.bring_back(pod.module)
         if result.code and result != last_exit:
             machine.record(f"{pod.action.lower()}-failed", pod.module, config.container_image)
         return result
@@ -56,18 +59,23 @@ class SimulatedWorker:
             return None
         return msgspec.json.decode(text, type=Entry)
 
+    def _firmware_folder(self) -> str:
+        arguments = self.pod.spec.containers[0].args
+        return arguments[-1] if "--firmware-path" in arguments else ""
+
     def _load(self, config: ModuleConfig) -> Exit:
         machine, module, image = self.machine, self.pod.module, config.container_image
         entry = self._entry()
         killed = self.faults.find("kill-loader", machine.name, image)
         if entry and (earlier := machine.records.get(module)) and module in machine.loaded:
-            report = WorkerReport(recorded=True, earlier=None if earlier == entry else earlier)
+            folder = machine.firmware_folders.get(module, "")
+            report = WorkerReport(True, None if earlier == entry else earlier, "", folder)
             if report.earlier:
                 machine.reported_earlier.add(module)
             return _KILLED if killed else Exit(0, report.encode().decode())
         if fault := self.faults.find("load", machine.name, image, loaded=machine.loaded.values()):
             return Exit(1, fault.message)
-        machine.in_tree -= set(config.in_tree)
+        machine.displace(module, set(config.in_tree))
         name = config.modprobe.module_name
         if entry and name in machine.in_tree:
             remedy = f"list {name} in inTreeModulesToRemove"
@@ -79,11 +87,14 @@ class SimulatedWorker:
         if module not in machine.loaded:
             machine.loaded[module] = image
             machine.record("load", module, image)
+        machine.bring_back(module, besides=[*config.in_tree, name])
+        if folder := self._firmware_folder():
+            machine.firmware_folders[module] = folder
         if entry is None:
             return _KILLED if killed else Exit()
         machine.records[module] = entry
         warning = self.faults.find("warning", machine.name, image)
-        report = WorkerReport(recorded=True, warning=warning.message if warning else "")
+        report = WorkerReport(True, None, warning.message if warning else "", folder)
         return _KILLED if killed else Exit(0, report.encode().decode())
 
     def _unload(self, image: str) -> Exit:
@@ -97,6 +108,10 @@ class SimulatedWorker:
             machine.unloaded_at[module] = int(self.pod.metadata.resource_version)
             machine.records.pop(module, None)
             machine.record("unload", module, machine.loaded.pop(module))
+            if machine.firmware_folders.get(module) in firmware_folders(self._firmware_folder()):
+                del machine.firmware_folders[module]
+        if entry and not entry.upgrading and not result.code:
+            machine.bring_back(module)
         if entry and not fault and (warning := self.faults.find("warning", machine.name, image)):
             return Exit(0, WorkerReport(warning=warning.message).encode().decode())
         return result

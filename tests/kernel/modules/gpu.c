@@ -11,6 +11,8 @@ module_param(fail, bool, 0);
 
 static int __init start(void)
 {
+	if (fail)
+		pr_err("no adapter answers\n");
 	return fail ? -ENODEV : core_answer();
 }
 module_init(start);

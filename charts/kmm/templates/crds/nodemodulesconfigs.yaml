@@ -132,6 +132,8 @@ spec:
                       type: string
                       enum: ['', Kernel, Record, RecordIfAny]
                     warning: {description: 'In the status: what the loader had to warn of.', type: string}
+                    firmwareFolder: {description: 'In the status: where on the node the loader put the firmware, and the unloader cleans.', type: string}
+                    upgrading: {description: 'For an unloader: a load will follow, so the removed in-tree modules do not come back.', type: boolean}
                   required: [name, namespace, serviceAccountName, config]
           status:
             description: What the operator has found.
@@ -228,5 +230,7 @@ spec:
                       type: string
                       enum: ['', Kernel, Record, RecordIfAny]
                     warning: {description: 'In the status: what the loader had to warn of.', type: string}
+                    firmwareFolder: {description: 'In the status: where on the node the loader put the firmware, and the unloader cleans.', type: string}
+                    upgrading: {description: 'For an unloader: a load will follow, so the removed in-tree modules do not come back.', type: boolean}
                   required: [name, namespace, serviceAccountName, config]
 {{- end }}
