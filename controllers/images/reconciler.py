@@ -34,7 +34,7 @@ from kmm.api.preflight import PREFLIGHTS
 from kmm.manifests.image_pods import ImageRequest
 from kmm.manifests.settings import Settings
 from kmm.rules import pods
-from kmm.rules.images import image_configs
+from kmm.rules.images import image_configs, unsigned_tags
 from kmm.rules.images.jobs import Job
 from kmm.rules.images.pipeline import BEING_MADE, ImageSnapshot, is_settled, next_step
 from kmm.rules.images.pulls import is_absent
@@ -126,7 +126,8 @@ class ImageReconciler:
                 self._settings,
                 for_preflight,
             )
-            state = takeover.read_state(spec, states.get(name, ImageState(name)))
+            known = states.get(name) or unsigned_tags.first_state(config, spec)
+            state = takeover.read_state(spec, known)
             to_make = bool(request.stages) and not is_settled(spec, state)
             inputs = reader.read(request) if to_make else Inputs()
             current = current_jobs(jobs, config, request, state, inputs)

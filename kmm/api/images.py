@@ -81,6 +81,8 @@ class MicStatus(Value, frozen=True):
     """The last imageRebuildTriggerGeneration that was acted on."""
     earlier_images: tuple[ImageState, ...] = ()
     """The latest images that were made here and that no node needs now, in case one does again."""
+    unsigned_tags: tuple[str, ...] = ()
+    """The images that were once built without sign, with * for the kernel and the architecture."""
 
 
 class ModuleImagesConfig(Value, frozen=True):

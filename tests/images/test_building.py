@@ -173,6 +173,29 @@ def test_a_built_image_is_made_again_once_for_sign_for_a_loss_and_for_the_trigge
     assert cluster.pods() == []
 
 
+def test_an_unsigned_image_that_no_node_has_needed_yet_does_not_pass_for_signed(cluster, jobs):
+    add_recipe(cluster)
+    add_keys(cluster)
+    cluster.add_node()
+    cluster.create(module(build=BUILD))
+    cluster.wait_ready()
+    from_a_preflight = f"{REPOSITORY}:6.9.0_rt"
+    cluster.faults.push(from_a_preflight)
+    cluster.edit(moduleLoader={"container": {"sign": SIGN}})
+    eventually(lambda: "sign" in jobs.kinds and states(cluster) == {IMAGE: "Exists"})
+
+    def join_and_leave():
+        joining = cluster.add_node(kernel="6.9.0+rt")
+        eventually(lambda: cluster.is_ready(joining))
+        assert jobs.kinds == ["build", *["build", "sign"] * 2]
+        assert jobs.destinations[-1] == from_a_preflight
+        joining.delete()
+        eventually(lambda: states(cluster) == {IMAGE: "Exists"})
+
+    join_and_leave()
+    join_and_leave()
+
+
 def test_a_build_on_a_node_that_is_down_holds_up_no_deletion(cluster, jobs):
     add_recipe(cluster)
     cluster.add_node()

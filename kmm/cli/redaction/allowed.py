@@ -41,7 +41,7 @@ STRINGS = _words("""
     preemptionPolicy terminationMessagePath terminationMessagePolicy qosClass podIP hostIP
     podCIDR podCIDRs port scheme reportingComponent reportingInstance holderIdentity
     literal regexp moduleName dirName firmwarePath modprobedDir modulesLoadingOrder filesToSign
-    inTreeModulesToRemove inTreeModuleToRemove unloadFrom firmwareFolder startupTaint
+    inTreeModulesToRemove inTreeModuleToRemove unloadFrom firmwareFolder startupTaint unsignedTags
     driver driverName draDriver device extendedResourceName resourceNames resourceClaimTemplateName
     strategy maxUnavailable maxRemovals drain reload topologyKey
     revision pluginRevision lastGoodRevision attempt canary plugin role workerImage

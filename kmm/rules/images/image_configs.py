@@ -10,7 +10,7 @@ from kmm import labels
 from kmm.api.images import MICS, ImageSpec, ImageState, MicSpec, ModuleImagesConfig
 from kmm.api.module import ModuleSpec
 from kmm.api.preflight import PREFLIGHTS
-from kmm.rules.images import tags
+from kmm.rules.images import tags, unsigned_tags
 from kmm.rules.images.kernels import resolve
 from kmm.rules.module.resolved import ResolvedModule
 
@@ -61,10 +61,13 @@ def made_elsewhere(spec: MicSpec) -> MicSpec:
 def update_spec(config: ModuleImagesConfig, spec: MicSpec) -> list[Request]:
     if is_up_to_date(config, spec):
         return []
-    requests: list[Request] = []
+    status: dict[str, object] = {}
     # This comes first, because afterwards nothing tells that an image was built unsigned.
     if (states := states_before(config, spec)) != config.status.images_states:
-        requests.append(Patch(MICS, config, {"status": {"imagesStates": states}}, status=True))
+        status["imagesStates"] = states
+    if (patterns := unsigned_tags.to_remember(config)) != config.status.unsigned_tags:
+        status["unsignedTags"] = patterns
+    requests = [Patch(MICS, config, {"status": status}, status=True)] if status else []
     return [*requests, ReplaceFields(MICS, config, {"/spec": spec})]
 
 

@@ -214,4 +214,8 @@ spec:
                       required: [kernelVersion]
                     missingAt: {description: 'When it was found to be missing, unless making it has failed since.', type: string}
                   required: [image]
+              unsignedTags:
+                description: The images that were once built without sign, with * for the kernel and the architecture.
+                type: array
+                items: {type: string}
 {{- end }}
