@@ -13,7 +13,7 @@ from kmm.rules.secrets import hide_secrets
 
 class LogRedactor:
     def __init__(self) -> None:
-        # A failed Pod is looked at every two seconds, and a Secret of 1 MiB takes about one.
+        # A failed Pod is looked at every two seconds, and a Secret of 1 MiB takes as long.
         self._redacted: LRUCache[tuple[str, str], str] = LRUCache(256)
 
     def guard(self, job: Job, inputs: Inputs) -> Job:
