@@ -109,6 +109,8 @@ def test_no_other_programs_last_words_are_in_the_bundle(cluster, admin, tmp_path
         ("Event", [said["check"], said["plugin"]]),
     ):
         eventually(lambda k=kind, w=words: all(each in json.dumps(cluster.list(k)) for each in w))
+    # The conditions trail status.rollout, and they are all that status.json has of it.
+    eventually(lambda: said["check"] in cluster.condition("Degraded", "checked")["message"])
 
     admin("support-bundle", tmp_path / "bundle.tgz")
     files = contents(tmp_path / "bundle.tgz")
