@@ -39,7 +39,7 @@ COPY --from=kbuild /sign-file /usr/local/bin/sign-file
 
 # Every node pulls the worker, so it gets single files rather than Debian's packages.
 FROM python AS worker-system
-RUN apt-get update -q && apt-get install -qy --no-install-recommends busybox kmod zstd
+RUN apt-get update -q && apt-get install -qy --no-install-recommends busybox keyutils kmod zstd
 COPY make/worker-root.sh /
 RUN sh /worker-root.sh /worker
 

@@ -1,4 +1,4 @@
-KERNEL_PACKAGES := buildah cpio debian-archive-keyring debootstrap qemu-system-x86
+KERNEL_PACKAGES := buildah cpio debian-archive-keyring debootstrap ovmf qemu-system-x86 sbsigntool
 
 .PHONY: test-kernel
 

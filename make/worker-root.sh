@@ -1,7 +1,7 @@
 #!/bin/sh
 # Usage: worker-root.sh FOLDER
 # Gathers the worker image's system files from the Debian that this runs in: Python, kmod, zstd,
-# and BusyBox for gzip, xz and the commands in users' modprobe.d files.
+# keyctl, and BusyBox for dmesg, gzip, xz and the commands in users' modprobe.d files.
 set -eu
 root=$1
 stdlib=$(python3 -c 'import sysconfig; print(sysconfig.get_path("stdlib"))')
@@ -25,7 +25,7 @@ cp -RL --parents "$stdlib" "$root"
     rm -rf __pycache__ ./*/__pycache__
 )
 
-programs=$(for program in python3 kmod zstd busybox; do command -v "$program"; done)
+programs=$(for program in python3 kmod keyctl zstd busybox; do command -v "$program"; done)
 cp -L $programs "$root/usr/bin"
 # ldd does not name these: kmod opens two when it meets a compressed module, and wheels need one.
 unlisted=$(ldconfig -p | awk '/lib(lzma|zstd|pthread)\.so/ { print $NF }')

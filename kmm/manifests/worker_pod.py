@@ -42,6 +42,11 @@ _NODE_CONFIG = {
     "usr": ("/usr", "Directory"),
     "run-modprobe-d": ("/run/modprobe.d", "DirectoryOrCreate"),
 }
+# Whether the kernel is locked down, and which keys it trusts. A container is not shown either.
+_NODE_SECURITY = {
+    "security": ("/sys/kernel/security", "Directory"),
+    "keys": ("/proc/keys", "File"),
+}
 # Killing modprobe does not stop a module's init, and nobody would learn that it loaded.
 _GRACE_SECONDS = 600
 
@@ -145,7 +150,7 @@ def _annotation_files(name: str, annotations: dict[str, str]) -> Json:
     return {"name": name, "downwardAPI": {"items": items}}
 
 
-def _host_folder(name: str, path: str, kind: str) -> Json:
+def _host_path(name: str, path: str, kind: str) -> Json:
     return {"name": name, "hostPath": {"path": path, "type": kind}}
 
 
@@ -178,8 +183,8 @@ def _modprobe(action: Action, entry: Entry, node: Node, settings: Settings) -> J
     config_files = {"config.yaml": labels.WORKER_CONFIG, "entry.json": labels.WORKER_ENTRY}
     volumes: list[Json] = [
         _annotation_files("config", config_files),
-        _host_folder("lib-modules", "/lib/modules", "Directory"),
-        _host_folder("records", _RECORDS, "DirectoryOrCreate"),
+        _host_path("lib-modules", "/lib/modules", "Directory"),
+        _host_path("records", _RECORDS, "DirectoryOrCreate"),
         {"name": "tmp", "emptyDir": {}},
     ]
     mounts: list[Json] = [
@@ -189,8 +194,11 @@ def _modprobe(action: Action, entry: Entry, node: Node, settings: Settings) -> J
         {"name": "records", "mountPath": _RECORDS},
         {"name": "tmp", "mountPath": "/tmp"},
     ]
-    for name, (path, kind) in _NODE_CONFIG.items():
-        volumes.append(_host_folder(name, path, kind))
+    checks_signatures = action == "Load" and entry.config.in_tree
+    for name, (path, kind) in (
+        _NODE_CONFIG | (_NODE_SECURITY if checks_signatures else {})
+    ).items():
+        volumes.append(_host_path(name, path, kind))
         mounts.append({"name": name, "mountPath": f"/host{path}", "readOnly": True})
     arguments = ["kmod", action.lower(), CONFIG_PATH]
     # With a modprobedDir the worker fills /etc/modprobe.d itself, the order included.
@@ -200,13 +208,13 @@ def _modprobe(action: Action, entry: Entry, node: Node, settings: Settings) -> J
     if modprobe.firmware_path:
         folder = entry.firmware_folder or settings.firmware_host_path
         for name, path in zip(_FIRMWARE_VOLUMES, firmware_folders(folder), strict=False):
-            volumes.append(_host_folder(name, path, "DirectoryOrCreate"))
+            volumes.append(_host_path(name, path, "DirectoryOrCreate"))
             mounts.append({"name": name, "mountPath": path})
         arguments += ["--firmware-path", verbatim(folder)]
         # containerd makes even a privileged container's /sys read-only. The unloader, which puts
         # firmware_class.path back, gets it outside /sys and so needs no privilege.
         path = _FIRMWARE_CLASS if action == "Load" else "/host/firmware_class"
-        volumes.append(_host_folder("firmware-class", _FIRMWARE_CLASS, "Directory"))
+        volumes.append(_host_path("firmware-class", _FIRMWARE_CLASS, "Directory"))
         mounts.append({"name": "firmware-class", "mountPath": path})
     worker = _worker(arguments, entry, _modprobe_rights(action, entry, settings), settings)
     spec = {

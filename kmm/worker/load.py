@@ -6,13 +6,14 @@ from msgspec.structs import replace
 
 from kmm.api.nmc import Entry
 from kmm.worker import firmware_setup, in_tree, modprobe, module_file, node_config, other_builds
+from kmm.worker.check.steps import check
 from kmm.worker.errors import WorkerError
 from kmm.worker.firmware import FirmwareFolder
 from kmm.worker.job import Job
 from kmm.worker.kernel import LoadedModule, module_name
 from kmm.worker.kernel_log import KernelLog
 from kmm.worker.module_file import Match
-from kmm.worker.needs import Needs, find_needs
+from kmm.worker.needs import Needs
 from kmm.worker.records import Load, Records
 from kmm.worker.unload import undo_load
 
@@ -38,15 +39,7 @@ def load(job: Job) -> Entry | None:
 
 
 def _load(job: Job) -> None:
-    if job.spec.firmware_path and not job.firmware_source.is_dir():
-        raise WorkerError(f"the image has no firmware in {job.spec.firmware_path}")
-    firmware = firmware_setup.choose_folder(job) if job.spec.firmware_path else None
-    if job.spec.modprobed_dir:
-        job.install_modprobe_config(job.spec.modprobed_dir)
-    needs = find_needs(job)
-    job.kernel.wait_until_settled(needs.files)
-    in_the_way = in_tree.in_the_way(job, needs.files)
-
+    needs, firmware, in_the_way = check(job)
     in_tree.refuse_to_repeat_failure(job, in_the_way)
     try:
         in_tree.remove(job, in_the_way, needs.files)

@@ -13,6 +13,7 @@ import msgspec
 from kmm.api.nmc import Entry
 from kmm.api.worker_report import MAX_BYTES, WorkerReport
 from kmm.worker import leftovers
+from kmm.worker.check.findings import Refused
 from kmm.worker.errors import WorkerError
 from kmm.worker.job import Job
 from kmm.worker.kernel import Kernel
@@ -37,7 +38,7 @@ def main(argv: Sequence[str], root: Path = Path("/")) -> int:
         else:
             _leave_message(root, _kmod(args, root).encode())
     except (WorkerError, OSError) as error:
-        print(error, file=sys.stderr)
+        print(_for_the_log(error), file=sys.stderr)
         _leave_message(root, str(error).encode(errors="replace")[-MAX_BYTES:])
         return error.exit_code if isinstance(error, WorkerError) else WorkerError.exit_code
     return 0
@@ -79,6 +80,12 @@ def _read_entry(config_file: Path) -> Entry:
         return leftovers.entry_from_config(config_file)
     except msgspec.DecodeError as error:
         raise WorkerError(f"{config_file} is not a worker config: {error}") from error
+
+
+def _for_the_log(error: BaseException) -> str:
+    if not isinstance(error, Refused):
+        return str(error)
+    return "\n".join(f"a fault of the {each.fault}: {each.message}" for each in error.findings)
 
 
 def _leave_message(root: Path, message: bytes) -> None:

@@ -36,14 +36,17 @@ def inserted_files(result: Result) -> list[Path]:
     return [Path(file) for file in dict.fromkeys(files)]
 
 
-def files_needed(arguments: Sequence[str]) -> list[Path]:
-    """Return every file that a load with these arguments needs, those already loaded included."""
+def files_needed(arguments: Sequence[str]) -> tuple[list[Path], bool]:
+    """Return every file that a load with these arguments needs, those already loaded included.
+
+    Also return whether it runs an install command.
+    """
     result = check(_capture("--show-depends", *arguments))
     files = inserted_files(result)
-    if re.search(r"^install ", result.stdout, re.MULTILINE):
+    if has_command := bool(re.search(r"^install ", result.stdout, re.MULTILINE)):
         # An install command hides the module's own file, which it usually goes on to load.
         files += inserted_files(_capture("--show-depends", "--ignore-install", *arguments))
-    return list(dict.fromkeys(files))
+    return list(dict.fromkeys(files)), has_command
 
 
 def files_on_the_node(names: Sequence[str]) -> list[Path]:

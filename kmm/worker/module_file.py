@@ -42,31 +42,35 @@ class Match(Enum):
 
 def compare(file: Path, loaded: Build) -> Match:
     """Compare by build ID, or else by srcversion."""
-    with _content(file) as content:
-        if loaded.note and content.find(loaded.note) >= 0:
+    with content(file) as data:
+        if loaded.note and data.find(loaded.note) >= 0:
             return Match.SAME
-        if loaded.note and re.search(_BUILD_ID_NOTE, content):
+        if loaded.note and re.search(_BUILD_ID_NOTE, data):
             return Match.DIFFERENT
-        if loaded.srcversion and content.find(b"srcversion=") >= 0:
-            same = content.find(f"srcversion={loaded.srcversion}\0".encode()) >= 0
+        if loaded.srcversion and data.find(b"srcversion=") >= 0:
+            same = data.find(f"srcversion={loaded.srcversion}\0".encode()) >= 0
             return Match.SAME if same else Match.DIFFERENT
     return Match.UNKNOWN
 
 
 def describe(file: Path) -> Description:
     """What is no module gets its file's name, and the kernel can say what is wrong with it."""
-    with _content(file) as content:
+    with content(file) as data:
         try:
-            modinfo = Elf(content).section(".modinfo") or b""
+            fields = modinfo(Elf(data))
         except NotElf:
             return Description(module_name(file))
-    lines = modinfo.decode(errors="replace").split("\0")
-    fields = dict(line.split("=", 1) for line in reversed(lines) if "=" in line)
     return Description(
         name=module_name(fields.get("name", file)),
         depends=tuple(module_name(name) for name in fields.get("depends", "").split(",") if name),
         in_tree="intree" in fields,
     )
+
+
+def modinfo(elf: Elf) -> dict[str, str]:
+    """Of several fields with one name, the kernel takes the first."""
+    lines = (elf.section(".modinfo") or b"").decode(errors="replace").split("\0")
+    return dict(line.split("=", 1) for line in reversed(lines) if "=" in line)
 
 
 def name_inside(file: Path) -> str:
@@ -95,14 +99,14 @@ def unpack_in_place(file: Path, tree: Path) -> None:
 
 
 @contextmanager
-def _content(file: Path) -> Iterator[mmap.mmap]:
+def content(file: Path) -> Iterator[mmap.mmap]:
     """Map the file rather than read it: a GPU's driver is larger than the worker's memory limit."""
     with tempfile.TemporaryFile() as unpacked, file.open("rb") as original:
         plain = unpacked if _decompress(file, unpacked) else original
         if not plain.seek(0, os.SEEK_END):
             raise WorkerError(f"{file} is empty")
-        with mmap.mmap(plain.fileno(), 0, access=mmap.ACCESS_READ) as content:
-            yield content
+        with mmap.mmap(plain.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            yield data
 
 
 def _make_writable(folder: Path) -> None:

@@ -23,6 +23,17 @@ class Needs(msgspec.Struct, frozen=True):
     """Those of them that moduleName or rawArgs stand for."""
     from_node: Files
     """An image's modules.dep knows only the image's files, but most drivers need in-tree ones."""
+    has_install_command: bool
+
+    @property
+    def required(self) -> list[str]:
+        """Those of the files without which the load fails. modprobe goes on if a softdep does."""
+        found, pending = set(), set(self.main)
+        while pending:
+            found |= pending
+            depends = {name for each in pending for name in self.descriptions[each].depends}
+            pending = (depends & self.files.keys()) - found
+        return [name for name in self.files if name in found]
 
     @property
     def renamed(self) -> dict[str, str]:
@@ -37,7 +48,8 @@ def find_needs(job: Job) -> Needs:
     if not (job.spec.raw_args.load or modules.is_dir()):
         raise WorkerError(f"the image has no modules for this kernel in {_in_image(job, modules)}")
     files, descriptions, inside = {}, {}, {}
-    for file in modprobe.files_needed(job.load_arguments):
+    named, has_install_command = modprobe.files_needed(job.load_arguments)
+    for file in named:
         if not file.exists():
             raise WorkerError(f"the image lacks {_in_image(job, file)}, which modules.dep lists")
         module_file.unpack_in_place(file, job.image)
@@ -48,7 +60,7 @@ def find_needs(job: Job) -> Needs:
     lacking = {name for each in descriptions.values() for name in each.depends} - files.keys()
     on_node = job.node_modules.with_dependencies(sorted(lacking))
     from_node = {name: file for name, file in on_node.items() if name not in files}
-    return Needs(files, descriptions, main, from_node)
+    return Needs(files, descriptions, main, from_node, has_install_command)
 
 
 def _in_image(job: Job, file: Path) -> Path:

@@ -180,8 +180,8 @@ def _make_volume(volume, annotations):
 
 
 @contextmanager
-def booted_node():
+def booted_node(secure_boot=False):
     """$KMM_TEST_WORKER names a local image to test in place of one built from this tree."""
     worker = os.environ.get("KMM_TEST_WORKER") or images.build_own("worker")
-    with boot() as vm:
+    with boot(secure_boot) as vm:
         yield Node(vm, worker)

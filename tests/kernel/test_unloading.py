@@ -151,7 +151,7 @@ def test_a_busy_in_tree_module_stops_the_load(node):
     load_from_distribution(node, "crc8")
     insmod(node, "v1", "summer")
     failed = node.load("v1", config={"inTreeModulesToRemove": ["crc8"]})
-    assert failed.message.startswith("cannot remove the in-tree modules: modprobe: FATAL")
+    assert failed.message == "cannot remove the in-tree modules: crc8 is held by summer"
     assert set(drivers(node)) == {"crc8", "summer"}
 
 

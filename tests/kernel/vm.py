@@ -29,9 +29,18 @@ def kernel_release():
     return modules.name
 
 
+def secure_boot_key(folder):
+    """Copy the test key of Debian's OVMF and its certificate. Its password is published with it."""
+    key, certificate, published = folder / "key.pem", folder / "cert.pem", "/usr/share/ovmf/PkKek-1"
+    run("openssl", "rsa", "-in", f"{published}-snakeoil.key", "-passin=pass:snakeoil", "-out", key)
+    shutil.copy(f"{published}-snakeoil.pem", certificate)
+    return key, certificate
+
+
 class VM:
-    def __init__(self, workspace):
+    def __init__(self, workspace, secure_boot):
         self._workspace = workspace
+        self._secure_boot = secure_boot
         self.share = workspace.path / "share"
         """A folder that the VM has at /share."""
         self.share.mkdir()
@@ -74,13 +83,14 @@ class VM:
 
     def _command(self):
         folders = {"share": self.share, "modules": f"{toolchain()}/usr/lib/modules,readonly=on"}
+        kernel = toolchain() / f"boot/vmlinuz-{kernel_release()}"
         options = [
             ("-accel", "tcg"),
             ("-cpu", "Westmere"),
             ("-m", "2G"),
             ("-display", "none"),
             ("-serial", "stdio"),
-            ("-kernel", toolchain() / f"boot/vmlinuz-{kernel_release()}"),
+            *(self._uefi(kernel) if self._secure_boot else [("-kernel", kernel)]),
             ("-initrd", self._initramfs()),
             ("-append", f"console=ttyS0 quiet panic=-1 {FASTER}"),
             ("-device", "virtio-serial-pci"),
@@ -92,6 +102,21 @@ class VM:
             ),
         ]
         return ["qemu-system-x86_64", "-nodefaults", "-no-reboot", *itertools.chain(*options)]
+
+    def _uefi(self, kernel):
+        """OVMF with Secure Boot on. It trusts one key, with which the kernel is signed here."""
+        folder = self._workspace.path
+        key, certificate = secure_boot_key(folder)
+        run("sbsign", "--key", key, "--cert", certificate, "--output", folder / "vmlinuz", kernel)
+        variables = shutil.copy("/usr/share/OVMF/OVMF_VARS_4M.snakeoil.fd", folder)
+        code = "/usr/share/OVMF/OVMF_CODE_4M.snakeoil.fd"
+        return [
+            ("-machine", "q35,smm=on"),
+            ("-global", "driver=cfi.pflash01,property=secure,value=on"),
+            ("-drive", f"if=pflash,format=raw,readonly=on,file={code}"),
+            ("-drive", f"if=pflash,format=raw,file={variables}"),
+            ("-kernel", folder / "vmlinuz"),
+        ]
 
     def _initramfs(self):
         root = self._workspace.path / "initramfs"
@@ -113,9 +138,9 @@ class VM:
 
 
 @contextmanager
-def boot():
+def boot(secure_boot=False):
     workspace = Workspace()
     try:
-        yield VM(workspace)
+        yield VM(workspace, secure_boot)
     finally:
         workspace.close()
