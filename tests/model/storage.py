@@ -45,6 +45,8 @@ class Storage:
         self.refuses_eviction = lambda pod: False
         self.mishap = None
         """(n, error): the manager's n-th write from now succeeds, and then raises the error."""
+        self.failing_read = 0
+        """Unless 0, the manager's n-th read from now fails."""
         self._clock = clock
         self._uids = itertools.count(1)
         self._by_manager = False
@@ -56,7 +58,11 @@ class Storage:
         meta = body["metadata"]
         if meta["name"] in self[plural]:
             raise ApiError(409, "it exists")
-        born = {"uid": f"u{next(self._uids)}", "creationTimestamp": self._time(), "generation": 1}
+        born = {
+            "uid": f"u{next(self._uids)}",
+            "creationTimestamp": self.timestamp(),
+            "generation": 1,
+        }
         return self._store(plural, merged(merged({"kind": plural}, body), {"metadata": born}))
 
     def patch(self, plural, name, patch):
@@ -70,7 +76,7 @@ class Storage:
         marks = {"deletionGracePeriodSeconds": grace}
         if "deletionTimestamp" not in old["metadata"]:
             generation = old["metadata"]["generation"] + 1
-            marks |= {"deletionTimestamp": self._time(), "generation": generation}
+            marks |= {"deletionTimestamp": self.timestamp(), "generation": generation}
         return self.patch(plural, name, {"metadata": marks})
 
     def request(self, method, path, *, query=None, body=None, **_):
@@ -81,10 +87,16 @@ class Storage:
         if name and name not in self[plural]:
             raise ApiError(404, "not found")
         if method == "GET":
+            self._count_read()
             answer = self[plural][name] if name else self._list(plural, query)
         else:
             answer = self._write(method, plural, name, part, query, plain(body))
         return SimpleNamespace(data=msgspec.json.encode(answer))
+
+    def _count_read(self):
+        left, self.failing_read = self.failing_read, max(self.failing_read - 1, 0)
+        if left == 1:
+            raise ApiError(500, "etcdserver: request timed out")
 
     def _list(self, plural, query):
         selects = matcher(query.get("labelSelector", ""))
@@ -156,5 +168,5 @@ class Storage:
         self.changes.setdefault(plural, []).append((obj, gone))
         return obj
 
-    def _time(self):
+    def timestamp(self):
         return f"{self._clock():%Y-%m-%dT%H:%M:%SZ}"

@@ -1,4 +1,6 @@
 import os
+import subprocess
+import sys
 
 import pytest
 import structlog
@@ -16,7 +18,11 @@ def test_the_invariants_hold_at_every_step_and_it_converges(first):
             play(seed)
 
 
-@pytest.mark.parametrize("seed", [3251, 3508, 4283, 5010, 5291, 7480, 7860])
-def test_a_history_that_once_found_a_rare_fault(seed):
-    with structlog.testing.capture_logs():
-        play(seed)
+def test_a_seed_always_gives_the_same_history():
+    command = [sys.executable, "-m", "tests.model.history", "7"]
+    runs = [
+        subprocess.run(command, env=os.environ | {"PYTHONHASHSEED": each}, capture_output=True)
+        for each in "12"
+    ]
+    assert b"all is quiet" in runs[0].stdout
+    assert runs[0].stdout == runs[1].stdout

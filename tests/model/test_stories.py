@@ -1,82 +1,18 @@
 """Sequences of events too particular for a random history to find, each with its outcome."""
 
 from collections import Counter
-from datetime import timedelta
 
 import pytest
 
 from controllers.rollout.reconciler import RolloutReconciler
 from kmm import labels
-from tests.model.history import GPU, SELECTOR, History, loader
-from tests.model.manager import Manager
-from tests.model.referee import condition
-from tests.model.world import World, exited, image_of, is_deleting, is_tainted, labels_of
+from tests.model.cluster import FIRST_GROUP, SELECTOR, loader, plugin
+from tests.model.kubelet import exited
+from tests.model.objects import GPU, is_deleting, labels_of
+from tests.model.story import Story
 
 CHECKED = {"healthCheck": {"container": {"image": "check:1"}}}
-DEVICE_PLUGIN = {"dra": None, "devicePlugin": {"container": {"image": "plugin:1"}}}
-
-
-class Story(History):
-    """A rolling Module that serves v1, in a cluster where nothing happens by chance."""
-
-    def __init__(self, nodes, policy=None, has_loader=True, **spec):
-        super().__init__(seed=0)
-        self.world = World()
-        self.storage = self.world.storage
-        self.storage.refuses_eviction = lambda pod: pod["spec"]["nodeName"] in self.protected
-        self.strategy, self.policy = "Rolling", {"minReadySeconds": 0} | (policy or {})
-        self.has_loader = has_loader
-        self.versioned = self.startup_taint = self.keeps_loaded = False
-        self.nodes = [self.join() for _ in range(nodes)]
-        self.create()
-        self._edit(**spec)
-        self.manager = Manager(self.world)
-        self.run()
-
-    def run(self, after=0):
-        """Let so many seconds pass, then go on until all that is left is waiting."""
-        self.world.now += timedelta(seconds=after)
-        for _ in range(100):
-            if not self.round():
-                self.world.now += timedelta(seconds=3)
-                if not self.round():
-                    return
-
-    def run_until(self, phase):
-        for _ in range(100):
-            self.round()
-            notes = self.world["nodes"][self.nodes[0]]["metadata"]["annotations"]
-            if f'"{phase}"' in notes.get(labels.node_upgrade(*GPU), ""):
-                return
-        pytest.fail(f"the canary is never {phase}")
-
-    def apply(self, **spec):
-        self._edit(**spec)
-        self.run()
-
-    def add_module(self, name, selector, **spec):
-        self._create(name, {"selector": selector, "moduleLoader": loader(name, "v1"), **spec})
-        self.run()
-
-    def set_release(self, release):
-        self._edit(moduleLoader=loader("gpu", release))
-
-    def set_taints(self, node, effect, *keys):
-        taints = [{"key": key, "effect": effect} for key in keys]
-        self.storage.patch("nodes", node, {"spec": {"taints": taints}})
-
-    def releases(self):
-        images = (self.world.machines[name].image("gpu") for name in self.nodes)
-        return [image and image.split(":")[1].split("-")[0] for image in images]
-
-    def plugins(self):
-        return [image_of(pod) for name in self.nodes for pod in self.world.plugins(name)]
-
-    def tainted(self):
-        return [name for name, node in self.world["nodes"].items() if is_tainted(node)]
-
-    def ready(self):
-        return condition(self.module, "Ready")
+DEVICE_PLUGIN = plugin("devicePlugin")
 
 
 def test_an_earlier_revision_has_a_canary_again_whichever_reconciler_runs_first():
@@ -95,9 +31,7 @@ def test_an_earlier_revision_has_a_canary_again_whichever_reconciler_runs_first(
 def test_a_node_is_drained_again_when_its_reload_becomes_a_reboot():
     story = Story(2)
     canary = story.nodes[0]
-    story.world.start_user(canary)
-    story.storage.delete("resourceclaims", f"job-{canary}")
-    story.world.machines[canary].prepared = False
+    story.world.start_user(canary, role=None)
     story.protected.add(canary)
     story.world.busy_nodes.add(canary)
     story.set_release("v2")
@@ -126,8 +60,8 @@ def test_a_removed_toleration_is_held_for_a_module_without_a_loader():
 def test_swapping_a_plugin_unloads_no_dependent():
     story = Story(2, has_loader=False)
     story.add_module("fs", {labels.plugin_ready(*GPU, "dra"): ""})
-    story.world.may_unload = False
-    run_pod, stopping = story.world.run_pod, []
+    story.referee.invariants.may_unload = False
+    run_pod, stopping = story.kubelet.run_pod, []
 
     def stop_slowly(pod):
         if labels.ROLE in labels_of(pod) and is_deleting(pod):
@@ -136,8 +70,8 @@ def test_swapping_a_plugin_unloads_no_dependent():
                 return
         run_pod(pod)
 
-    story.world.run_pod = stop_slowly
-    story._edit(dra={"container": {"image": "plugin:2"}})
+    story.kubelet.run_pod = stop_slowly
+    story.edit(dra={"container": {"image": "plugin:2"}})
     for _ in range(80):
         story.round()
     assert story.plugins() == ["plugin:2"] * 2
@@ -156,20 +90,21 @@ def test_a_mapping_that_was_corrected_or_withdrawn_reaches_no_node(second_edit, 
     story = Story(1, {"paused": True}, moduleLoader=mapped({}))
     story.apply(moduleLoader=mapped({"6.8.0": "bad"}))
     story.apply(moduleLoader=mapped(second_edit))
-    story.nodes.append(story.join())
-    story.world.boot(story.nodes[1], "6.8.0")
+    story.nodes.append(story.join(("6.8.0", *FIRST_GROUP[1:])))
     story.run()
     assert story.releases() == ["v1", loads]
 
 
-def test_a_dependent_that_cannot_unload_fails_the_canary():
+def test_a_dependent_that_cannot_unload_is_its_nodes_obstacle_and_no_verdict():
     story = Story(2)
     story.add_module("fs", {labels.ready(*GPU): ""})
-    story.world._take_out = lambda entry, node, action: exited(1)
+    story.kubelet.take_out = lambda entry, node, action: exited(1)
     story.set_release("v2")
     story.run()
     story.run(after=700)
-    assert (story.tainted(), story.plugins()) == ([], ["plugin:1"] * 2)
+    assert (story.tainted(), story.plugins()) == (story.nodes[1:], ["plugin:1"])
+    assert story.degraded() != "RolloutFailed"
+    assert f"Deferred: 1 node: {story.nodes[0]}" in story.ready()["message"]
     assert "the Module ns/fs does not unload" in story.ready()["message"]
 
 
@@ -188,9 +123,9 @@ def test_a_failed_canary_is_rolled_back_however_long_that_drain_takes():
     canary = story.nodes[0]
     story.world.broken_images.add("check of gpu:v2")
     story.set_release("v2")
-    story.run_until("Verifying")
+    story.run_until(story.has_a_health_check)
     story.protected.add(canary)
-    story.world.start_user(canary)
+    story.start_user(canary)
     story.run()
     story.run(after=70)
     assert story.tainted() == [canary]
@@ -203,8 +138,8 @@ def test_a_canary_that_rejoins_does_not_escape_its_health_check():
     story = Story(3, CHECKED)
     story.world.broken_images.add("check of gpu:v2")
     story.set_release("v2")
-    story.run_until("Verifying")
-    story.world.rejoin(story.nodes[0], SELECTOR)
+    story.run_until(story.has_a_health_check)
+    story.rejoin(story.nodes[0])
     story.run()
     assert story.releases() == ["v1"] * 3
 
@@ -212,7 +147,8 @@ def test_a_canary_that_rejoins_does_not_escape_its_health_check():
 def test_nodes_that_passed_their_check_stay_upgraded_through_a_retry_that_fails():
     story = Story(3, CHECKED)
     story.set_release("v2")
-    story.run_until("Done")
+    story.run_until(story.has_a_health_check)
+    story.run_until(lambda: story.nodes[0] not in story.tainted())
     story.world.broken_images.add("check of gpu:v2")
     story.run()
     story.command(labels.ROLLOUT_RETRY)
@@ -222,7 +158,7 @@ def test_nodes_that_passed_their_check_stay_upgraded_through_a_retry_that_fails(
 
 def test_adding_a_loader_in_a_pause_takes_no_plugin_from_a_cordoned_node():
     story = Story(2, {"paused": True}, has_loader=False, **DEVICE_PLUGIN)
-    story._set_cordon(story.nodes[0], True)
+    story.world.set_cordon(story.nodes[0], True)
     story.run()
     story.apply(moduleLoader=loader("gpu", "v1"))
     assert story.plugins() == ["plugin:1"] * 2
@@ -282,13 +218,13 @@ def test_a_loader_that_finishes_although_it_was_cancelled_is_undone():
             for job in manager.due():
                 manager.run(job)
 
-    world.boot(name, "6.1.0")
+    story.boot(name)
     only_the_manager_acts()
     story.storage.delete("modules", "gpu")
     only_the_manager_acts()
     (pod,) = (p for p in world.pods_on(name) if labels_of(p).get(labels.WORKER_ACTION) == "Load")
     assert is_deleting(pod)
-    world.finish_while_stopping(pod)
+    story.kubelet.finish_while_stopping(pod)
     assert story.releases() == ["v1"]
     story.run()
     assert (story.module, story.releases()) == (None, [None])

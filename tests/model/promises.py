@@ -1,0 +1,267 @@
+"""The five promises to users, judged as harm. Each check has its fair excuses beside it.
+
+1. No job loses its driver by our hand.
+2. A bad edit costs one node.
+3. A node that joins or boots gets a driver that works, if its group has one.
+4. Losing our own records disturbs nobody.
+5. The status says no more than is true.
+
+A check returns the harm that it finds, or None. The tuples at the end say when each is made.
+"""
+
+from tests.model.evidence import ANY_PLUGIN
+from tests.model.objects import (
+    Violation,
+    condition,
+    group_of,
+    is_mapped,
+    is_selected,
+    is_up,
+    obstacles,
+    revision_of,
+    rollout_of,
+    should_serve,
+)
+
+JUDGES_REMOVALS = False
+"""Whether a job must also keep its driver on a node that the Module is leaving."""
+JUDGES_DEVICES_OUTSIDE_ROLLOUTS = False
+"""Whether Ready must also notice devices that no rollout has taken."""
+
+
+def bind(spec):
+    """Whether the promises are judged for a Module with this spec."""
+    return spec["upgradePolicy"].get("strategy") == "Rolling"
+
+
+def allows_evictions(spec):
+    return spec["upgradePolicy"].get("drain", "Evict") == "Evict"
+
+
+def judge(checks, seen, *about):
+    for check in checks:
+        if harm := check(seen, *about):
+            raise Violation(f"promise {check.promise}, {check.__name__}", harm)
+
+
+def promise(number):
+    def mark(check):
+        check.promise = number
+        return check
+
+    return mark
+
+
+def _is_removal(seen, name):
+    node, spec = seen.world["nodes"][name], seen.spec
+    if spec is None or not is_selected(spec, node):
+        return True
+    return any(taint["effect"] == "NoExecute" for taint in obstacles(spec, node))
+
+
+def _may_own_the_driver(seen):
+    """A second Module with the same kernel module can have been on a node first."""
+    return "twin" not in seen.world["modules"]
+
+
+@promise(1)
+def a_job_keeps_its_driver(seen, name, what):
+    if not seen.world.machines[name].user:
+        return None
+    if _is_removal(seen, name) and not JUDGES_REMOVALS:
+        return None
+    return f"{name} loses its {what} under a running job"
+
+
+@promise(1)
+def nobody_is_evicted_unasked(seen, name):
+    # A rolling Module that does not say `drain: Wait` has asked for it.
+    if seen.spec and allows_evictions(seen.spec):
+        return None
+    if _is_removal(seen, name) and not JUDGES_REMOVALS:
+        return None
+    return f"the job on {name} is evicted"
+
+
+@promise(2)
+def one_canary_at_a_time(seen, name, revision):
+    # A node that had no working driver loses nothing, and a proven one that has gone bad since
+    # could not be foreseen.
+    if not seen.is_a_trial(name, revision):
+        return None
+    # A canary that is marked for removal no longer counts. Nor does one that had come to grief
+    # before the user's last edit or retry, or whose own records were lost.
+    others = [each for each in seen.canaries() if each != name]
+    return others and f"{name} gives up its driver for {revision}, while {others} still try theirs"
+
+
+@promise(2)
+def what_has_failed_goes_no_further(seen, name, revision):
+    attempt, where = seen.failed.get(revision, (None, None))
+    # An edit or a retry allows one more canary, and so does the loss of the failure's record.
+    if attempt != seen.attempt or where == name or not seen.is_a_trial(name, revision):
+        return None
+    return f"{name} gives up its driver for {revision}, which has failed on {where}"
+
+
+@promise(2)
+def two_lost_canaries_are_the_last(seen, name, revision):
+    # One may be chance. Nodes that were marked for removal do not count.
+    if len(seen.lost_canaries) < 2 or not seen.is_a_trial(name, revision):
+        return None
+    return f"{name} tries {revision} after {seen.lost_canaries} hung and were deleted"
+
+
+@promise(2)
+def a_failed_take_back_is_the_last(seen, name, revision):
+    abort, record = seen.abort, seen.nodes[name]
+    # Once a node has passed with the old revision, the others may follow within the budget.
+    if not abort or abort.passed or abort.attempt != seen.attempt:
+        return None
+    # Nodes that the abort found half-way turn back at once, and any may return to what it ran.
+    if name in abort.under_way or not record.gave_up_its_driver:
+        return None
+    if record.served_with and revision[0] == record.served_with[0]:
+        return None
+    if abort.failed_on in (None, name):
+        return None
+    return f"{name} is taken back to {revision}, which has failed on {abort.failed_on}"
+
+
+@promise(2)
+def a_failure_stops_the_rollout(seen, name):
+    failure = seen.failure
+    if not failure or failure.attempt != seen.attempt or seen.abort or name in failure.under_way:
+        return None
+    # A node may be repaired, or taken back from the revision that has failed.
+    if not seen.serves_fully(name) or seen.world.revision_on(name) == seen.in_spec(name):
+        return None
+    return f"{name} is upgraded after the rollout has failed"
+
+
+@promise(2)
+def no_new_node_gets_what_has_failed(seen, name, release):
+    attempt, where = seen.failed.get((release, ANY_PLUGIN), (None, None))
+    # The manager may not have come to its verdict yet.
+    if attempt != seen.attempt or where == name or not seen.failure:
+        return None
+    # It may work in this node's group, or be in its kernel already.
+    if seen.is_proven((release, ANY_PLUGIN), name) or seen.world.machines[name].driver == release:
+        return None
+    return f"{name} is given {release}, which has failed on {where}"
+
+
+@promise(3)
+def a_new_node_is_spared_a_bad_driver(seen, name, revision):
+    # A node that has just booted may be the canary.
+    if not seen.nodes[name].is_owed_a_driver or seen.is_admitted(name):
+        return None
+    # A driver that has worked in its group, and has gone bad since, could not be foreseen.
+    if seen.is_proven(revision, name):
+        return None
+    faulty = seen.world.is_faulty(revision, group_of(seen.world["nodes"][name]))
+    return faulty and f"{name} gets {revision}, though its group has a revision that works"
+
+
+@promise(3)
+def a_new_node_comes_to_serve(seen, name):
+    world, node = seen.world, seen.world["nodes"][name]
+    if not seen.nodes[name].is_owed_a_driver or not _may_own_the_driver(seen):
+        return None
+    # It may be the canary, have dead devices, or be kept from the Module.
+    if seen.is_admitted(name) or name in world.dead_nodes or not should_serve(seen.spec, node):
+        return None
+    # What has worked in its group may have gone bad since.
+    group = group_of(node)
+    if any(world.is_faulty(revision, group) for revision in seen.proven[group]):
+        return None
+    # A spec with neither a kernel module nor a plugin may be the good one.
+    if any(spec.keys().isdisjoint(("moduleLoader", "dra", "devicePlugin")) for spec in seen.specs):
+        return None
+    # A bad driver that will not unload can only go with a boot.
+    if name in world.busy_nodes:
+        return None
+    return f"{name} has {world.revision_on(name)} and does not serve, though its group can"
+
+
+@promise(4)
+def a_loss_takes_nothing_from_a_node(seen, name, what):
+    # Anything else that has happened meanwhile may be the cause, and so may an unfinished rollout.
+    if not seen.lost or not seen.nodes[name].was_settled:
+        return None
+    return f"{name} loses its {what} after the loss of {sorted(seen.lost)}"
+
+
+@promise(4)
+def a_node_serves_again_after_a_loss(seen, name):
+    record = seen.nodes[name]
+    if not seen.lost or not record.was_settled or seen.serves(name) or seen.is_admitted(name):
+        return None
+    # A revision that is in no DaemonSet, no ControllerRevision and not in the spec is gone for
+    # good. The status must then say that it is lost.
+    is_gone = not seen.was_at_rest and {"daemonsets", "controllerrevisions"} <= seen.ever_lost
+    if is_gone and "lost" in condition(seen.module, "Ready").get("message", "").lower():
+        return None
+    return f"{name} no longer serves after the loss of {sorted(seen.lost)}"
+
+
+@promise(5)
+def ready_means_that_nodes_serve(seen, name, module):
+    node, spec = seen.world["nodes"][name], module["spec"]
+    if condition(module, "Ready").get("status") != "True" or revision_of(spec, node) == (
+        None,
+        None,
+    ):
+        return None
+    if not should_serve(spec, node) or seen.serves_fully(name):
+        return None
+    runs_the_spec = seen.world.revision_on(name) == revision_of(spec, node)
+    only_lacks_devices = runs_the_spec and seen.world.machines[name].ready
+    by_a_rollout = name in seen.canaries() and name not in seen.world.dead_nodes
+    if only_lacks_devices and not by_a_rollout and not JUDGES_DEVICES_OUTSIDE_ROLLOUTS:
+        return None
+    devices = seen.world.devices_on(name)
+    return f"Ready, while {name} has {seen.world.revision_on(name)} and offers {devices} devices"
+
+
+@promise(5)
+def ready_is_not_claimed_for_a_failing_node(seen, name, module):
+    # Of a node that has only just stopped serving, the manager may not have heard.
+    return seen.nodes[name].was_failing and ready_means_that_nodes_serve(seen, name, module)
+
+
+@promise(5)
+def a_failure_is_the_revisions_own(seen, name, module):
+    failure, record = rollout_of(module).get("failure", {}), seen.nodes[name]
+    if seen.failure or failure.get("node") != name or not record.upgrade:
+        return None
+    upgrade, node = record.upgrade, seen.world["nodes"][name]
+    # Whatever else is wrong with the node, the revision has really failed there.
+    if upgrade.met_a_fault or not is_mapped(module["spec"], node):
+        return None
+    if record.was_leaving and not is_up(node):
+        return f"{name} fails the rollout by going down, though it was being removed"
+    if upgrade.was_dead and name in seen.world.dead_nodes and is_up(node):
+        return f"{name} fails the rollout, though its devices were dead before"
+    if upgrade.unload_refused and not upgrade.unloaded and name in seen.world.busy_nodes:
+        return is_up(node) and f"{name} fails the rollout, though it never got the new driver"
+    return None
+
+
+WHEN_SERVICE_IS_TAKEN = (a_loss_takes_nothing_from_a_node, a_job_keeps_its_driver)
+WHEN_A_JOB_IS_EVICTED = (nobody_is_evicted_unasked,)
+WHEN_AN_UPGRADE_BEGINS = (a_failure_stops_the_rollout,)
+WHEN_A_DRIVER_IS_ASSIGNED = (no_new_node_gets_what_has_failed,)
+WHEN_A_REVISION_IS_TRIED = (
+    one_canary_at_a_time,
+    what_has_failed_goes_no_further,
+    two_lost_canaries_are_the_last,
+    a_failed_take_back_is_the_last,
+    a_new_node_is_spared_a_bad_driver,
+)
+WHEN_THE_STATUS_IS_WRITTEN = (
+    ready_is_not_claimed_for_a_failing_node,
+    a_failure_is_the_revisions_own,
+)
+WHEN_ALL_IS_QUIET = (a_node_serves_again_after_a_loss, a_new_node_comes_to_serve)
+OF_A_QUIET_STATUS = (ready_means_that_nodes_serve,)
