@@ -23,9 +23,10 @@ from kmm.api.images import MICS, MicSpec, ModuleImagesConfig
 from kmm.api.module import Module
 from kmm.api.preflight import PREFLIGHTS, PreflightValidation, Verification
 from kmm.rules import names
-from kmm.rules.images import image_configs, preflight
+from kmm.rules.images import image_configs
 from kmm.rules.images.kernels import ARCHITECTURE_LABEL
-from kmm.rules.images.preflight import Result
+from kmm.rules.module import preflight
+from kmm.rules.module.preflight import Result
 from kmm.rules.module.resolved import ResolvedModule
 from kmm.rules.text import truncate
 

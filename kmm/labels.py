@@ -45,12 +45,15 @@ FLEET_REMOVALS = _K + "fleet-removals"
 SPEC_HASH = _K + "spec-hash"
 ROLLOUT_ABORT = _K + "rollout-abort"
 APPROVE_REMOVAL = _K + "approve-removal"
-ROLLOUT_PROGRESS = _K + "rollout-progress"
-PROVEN = _K + "proven"
+LEDGER = _K + "ledger"
 PLUGIN_REVISION = _K + "plugin-revision"
 HEALTH_PORT = _K + "health-port"
 PULLED_IMAGES = _K + "images"
 REPLACED_ANNOTATIONS = _K + "replaced-annotations"
+
+# What the second stored format kept on a ControllerRevision, in place of LEDGER.
+ROLLOUT_PROGRESS = _K + "rollout-progress"
+PROVEN = _K + "proven"
 
 # Annotations with which a node asks the autoscalers not to delete it.
 DO_NOT_DISRUPT = "karpenter.sh/do-not-disrupt"
@@ -116,13 +119,18 @@ def version_device_plugin(namespace: str, name: str) -> str:
     return f"{_B}version-device-plugin.{namespace}.{name}"
 
 
+def node_assignment(namespace: str, name: str) -> str:
+    """An annotation on a node: which revision it should run, and how far its upgrade has come."""
+    return f"{_K}assignment.{namespace}.{name}"
+
+
 def node_revision(namespace: str, name: str) -> str:
-    """An annotation on a node: which revision of a rolling Module it runs."""
+    """An annotation of the second stored format, which node_assignment replaces."""
     return f"{_K}revision.{namespace}.{name}"
 
 
 def node_upgrade(namespace: str, name: str) -> str:
-    """An annotation on a node: how far its upgrade has come, and what it would go back to."""
+    """An annotation of the second stored format, which node_assignment replaces."""
     return f"{_K}upgrade.{namespace}.{name}"
 
 

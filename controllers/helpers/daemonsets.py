@@ -17,7 +17,7 @@ from kmm.rules import names
 from kmm.rules.module.plugins import DEFAULT_HEALTH_PORT
 from kmm.rules.module.resolved import ResolvedModule
 from kmm.rules.module.revisions import id_of, plugin_of
-from kmm.rules.rollout.records import encode
+from kmm.rules.node.assignment import encode
 
 _RESTARTED_AT = "kubectl.kubernetes.io/restartedAt"
 

@@ -29,8 +29,8 @@ from kmm.rules import pods
 from kmm.rules.module.conditions import Problem
 from kmm.rules.module.plugins import InUse
 from kmm.rules.module.resolved import ResolvedModule
-from kmm.rules.module.summary import Group
-from kmm.rules.node.states import State
+from kmm.rules.rollout.summary import Trait
+from kmm.rules.states import State
 from kmm.rules.text import truncate
 
 REFUSAL_POLL_SECONDS = 10.0
@@ -96,7 +96,7 @@ class PluginReconciler:
         with self._results.summary(module) as summary:
             in_use = InUse(set(summary.versions), set(summary.served), set(summary.plugins))
             kept = any(reason.state is State.WAITING_FOR_HOLDERS for reason in summary.reasons)
-            held = Group.REMOVAL_HELD in summary.groups
+            held = Trait.REMOVAL_HELD in summary.traits
         others = (m.metadata.key for m in caches.modules.all() if m.spec.dra and self.role == "dra")
         return Observation(
             module,
@@ -131,7 +131,7 @@ class PluginReconciler:
         have = status.dra if self.role == "dra" else status.device_plugin
         if module.role == self.role:
             with self._results.summary(module) as summary:
-                eligible = summary.groups.count(Group.ELIGIBLE)
+                eligible = summary.traits.count(Trait.ELIGIBLE)
             counts: Counts | None = Counts(
                 eligible, eligible, sum(s.status.number_available for s in sets)
             )

@@ -17,9 +17,9 @@ from kmm.rules.module import plugins
 from kmm.rules.module.conditions import Problem
 from kmm.rules.module.plugins import InUse, NeededSet
 from kmm.rules.module.resolved import ResolvedModule
+from kmm.rules.node.assignment import encode
 from kmm.rules.node.model import NodePlan
-from kmm.rules.node.states import State
-from kmm.rules.rollout.records import encode
+from kmm.rules.states import State
 from kmm.rules.text import join_first
 
 UPDATING = "UpdatingPlugin"
@@ -55,7 +55,7 @@ class PluginPlan:
 
 
 def plan_identification(module: ResolvedModule, role: labels.Role) -> Iterator[Write]:
-    """Note on the DaemonSets of an earlier release which revision they run. No Pod restarts."""
+    """Note on inherited DaemonSets which revision they run. No Pod restarts."""
     for each in module.plugin_sets.unidentified:
         if pods.role_of(each.metadata) == role:
             revision = plugins.identify(module, each, partial(_was_made_from, module, each))
@@ -164,9 +164,31 @@ def _obstacle(seen: Observation, needed: NeededSet, desired: DesiredSet) -> Prob
             message = f"{driver} stays for the claims {join_first(claims)}"
             return Problem(State.WAITING_FOR_HOLDERS, message)
     selector = desired.pod_spec["nodeSelector"]
-    nodes = plugins.unprepared(seen.module, needed, selector, seen.nodes, seen.plan_on)
+    nodes = _unprepared(seen, needed, selector)
     message = f"the DaemonSet waits for the labels of {join_first(nodes)}"
     return Problem("LabellingNodes", message) if nodes else None
+
+
+def _unprepared(seen: Observation, needed: NeededSet, selector: dict[str, str]) -> list[str]:
+    """Name the nodes on which a new node selector would stop or start a Pod out of turn."""
+    module, existing = seen.module, needed.existing
+    if existing and existing.spec.template.spec.node_selector == selector:
+        return []
+
+    def out_of_turn(node: Node) -> bool:
+        have = node.metadata.labels
+        selected = pods.selects(selector, module.key, needed.schedule, have)
+        running = existing is not None and pods.runs_on(existing, have)
+        if selected == running:
+            return False
+        if running and existing and plugins.follows_our_labels(existing):
+            return True  # Its labels will either stop the Pod, once that is safe, or keep it.
+        plan = seen.plan_on(node)
+        planned = {k: v for k, v in (have | plan.labels).items() if v is not None}
+        in_use = running and plan.state is State.WAITING_FOR_HOLDERS
+        return in_use or pods.selects(selector, module.key, needed.schedule, planned) != selected
+
+    return [node.metadata.name for node in seen.nodes if out_of_turn(node)]
 
 
 def _stranded(seen: Observation, needed: NeededSet) -> list[str]:

@@ -6,7 +6,7 @@ from controllers.runtime.writer import Outcome
 from informers.writes import Action, Patch, Write
 from kmm.api.module import MODULES, Module
 from kmm.rules.module.conditions import Problem
-from kmm.rules.node.states import State
+from kmm.rules.states import State
 from kmm.rules.text import truncate
 
 

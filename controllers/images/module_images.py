@@ -45,10 +45,10 @@ class ModuleImagesReconciler:
         if resolved.frozen or self._caches.mics.unreadable(key):
             return None
         module, wanted = resolved.module, None
-        if not resolved.gone and resolved.spec.module_loader:
+        if module and not resolved.gone and resolved.spec.module_loader:
             with self._results.summary(resolved) as summary:
                 needed = summary.images()
-            wanted = image_configs.for_nodes(resolved, needed)
+            wanted = image_configs.for_nodes(module, needed)
             if self._settings.managed:
                 wanted = image_configs.made_elsewhere(wanted)
         requests = plan_config(module, config, wanted)

@@ -12,7 +12,7 @@ from kmm.api.revision import REVISIONS, Revision
 from kmm.rules.module.conditions import Problem, conditions, without_build_output
 from kmm.rules.module.resolved import ResolvedModule
 from kmm.rules.module.revisions import PluginRevision
-from kmm.rules.node.states import Reason
+from kmm.rules.states import Reason
 from kmm.rules.text import truncate
 
 
@@ -37,7 +37,7 @@ def plan_admission(
     if not module.problems:
         yield from revisions.record(module.module, module.snapshot, stored)
     if in_use is not None:
-        yield from revisions.prune(module.module, stored, in_use, module.proven)
+        yield from revisions.prune(module.module, stored, in_use, module.findings)
 
 
 def plan_release(module: Module, stored: Sequence[Revision]) -> Iterator[Write]:

@@ -27,9 +27,9 @@ from kmm.api.nmc import NMCS
 from kmm.rules import pods
 from kmm.rules.module.conditions import Problem, stall_deadline, stored_write_failures
 from kmm.rules.module.resolved import ResolvedModule
-from kmm.rules.module.summary import Group
 from kmm.rules.names import MAX_LABEL, ROLES
-from kmm.rules.node.states import State
+from kmm.rules.rollout.summary import Trait
+from kmm.rules.states import State
 from kmm.rules.text import join_first
 
 _REPORTERS = {*ROLES, "rollout"}
@@ -141,9 +141,9 @@ class ModuleReconciler:
         problems = [*own, *(problem for found in reported.values() for problem in found)]
         with self._results.summary(module) as summary:
             nodes = {reason: set(names) for reason, names in summary.reasons.items()}
-            groups = (Group.ELIGIBLE, Group.WANTED, Group.AVAILABLE)
-            counts = Counts(*map(summary.groups.count, groups))
-            unvisited = Group.UNVISITED in summary.groups
+            traits = (Trait.ELIGIBLE, Trait.WANTED, Trait.AVAILABLE)
+            counts = Counts(*map(summary.traits.count, traits))
+            unvisited = Trait.UNVISITED in summary.traits
         states = {reason.state for reason in nodes}
         inherited = []
         if State.WRITE_FAILED not in {*states, *(problem.reason for problem in problems)}:

@@ -7,6 +7,7 @@ from kmm import labels
 from kmm.api.module import MODULES, Module
 from kmm.api.revision import REVISIONS, Revision, Snapshot
 from kmm.rules import controller_revisions, names
+from kmm.rules.module.ledger import Finding
 from kmm.rules.module.revisions import PluginRevision, id_of
 
 HISTORY = 10
@@ -37,14 +38,15 @@ def prune(
     module: Module,
     have: Sequence[Revision],
     in_use: Set[str | PluginRevision],
-    proven: Sequence[Snapshot],
+    findings: Sequence[Finding],
 ) -> Iterator[Write]:
     """Keep the newest, the two last proven, and one for each driver and plugin that is in use."""
     unmet = set(in_use)
+    proven = list(dict.fromkeys(each.revision for each in findings if each.passed))
     for rank, each in enumerate(sorted(have, key=lambda each: -each.revision)):
         its_id = id_of(each.data)
         provides = {its_id.driver, its_id.plugin} & unmet
-        if rank < HISTORY or provides or each.data in proven[:2]:
+        if rank < HISTORY or provides or its_id in proven[:2]:
             unmet -= provides
         else:
             yield Write(Delete(REVISIONS, each), [module.metadata.key], independent=True)

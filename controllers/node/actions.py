@@ -10,12 +10,12 @@ from kmm.api.core import NODES, PODS, Node, Pod
 from kmm.api.module import MODULES
 from kmm.rules import taints
 from kmm.rules.module.revisions import same_driver
+from kmm.rules.node.assignment import Draining, NodeUpgrade, NoVerdict, Purpose
 from kmm.rules.node.model import NodePlan
-from kmm.rules.node.snapshot import NodeSnapshot
 from kmm.rules.pods import Worker
 from kmm.rules.rollout.admission import is_large
 from kmm.rules.rollout.node_upgrade import UpgradeStep
-from kmm.rules.rollout.records import NodeUpgrade, Phase
+from kmm.rules.rollout.snapshot import NodeSnapshot
 
 
 def action(
@@ -59,7 +59,7 @@ def of_result(snapshot: NodeSnapshot, key: Key, plan: NodePlan) -> Iterator[Acti
 def _worker_event(snapshot: NodeSnapshot, key: Key, reason: str, image: str) -> Event:
     """A large rollout's unloads are summed up on the Module. Each Node's ModuleLoaded follows."""
     module, upgrade = snapshot.resolve(key), snapshot.view(key).upgrade
-    as_planned = upgrade and upgrade.reloading and not upgrade.rolling_back
+    as_planned = snapshot.view(key).reloading and not _goes_back(upgrade)
     if reason == "ModuleUnloaded" and as_planned and module.module and is_large(module.rollout):
         message = f"{snapshot.node.metadata.name}: {image}"
         return Event(MODULES, module.module, "Normal", reason, message, routine=True)
@@ -86,47 +86,39 @@ def eviction(snapshot: NodeSnapshot, key: Key, pod: Pod) -> Action:
 def of_upgrade(
     snapshot: NodeSnapshot, key: Key, step: UpgradeStep, before: Node
 ) -> Iterator[Action]:
-    """Describe a change of the node's upgrade record and taint."""
-    old, new = step.before, step.progress.record
+    """Describe a change of the node's upgrade and taint."""
+    old, new = step.before.upgrade, step.progress.assignment.upgrade
     was_tainted, is_tainted = (taints.upgraded_by(n) == key for n in (before, snapshot.node))
     events: Sequence[Event]
-    was_rolling_back = old is not None and old.active and old.rolling_back
     if is_tainted and not was_tainted:
         message = "the images are pulled; draining"
-        events = (
-            () if new and new.rolling_back else _events(snapshot, key, "UpgradeStarted", message)
-        )
+        events = () if _goes_back(new) else _events(snapshot, key, "UpgradeStarted", message)
         yield action("taint", "the rollout has admitted the node", snapshot, key, events)
-    if new and new.active and new.rolling_back and not was_rolling_back:
+    if new and _goes_back(new) and (old is None or old.purpose is not new.purpose):
         why = step.progress.waiting_for or "its revision has failed, or was aborted"
         events = _events(snapshot, key, "RollingBack", why, "Warning")
-        previous = new.previous.entry
-        image = {"image": previous.config.container_image} if previous else {}
+        image = {"image": new.goal.config.container_image} if new.goal.config else {}
         yield action("roll back", why, snapshot, key, events, **image)
     if was_tainted and not is_tainted:
-        why, events = _outcome(snapshot, key, step, old, new)
+        why, events = _outcome(snapshot, key, step)
         yield action("untaint", why, snapshot, key, events)
 
 
-def _outcome(
-    snapshot: NodeSnapshot,
-    key: Key,
-    step: UpgradeStep,
-    old: NodeUpgrade | None,
-    new: NodeUpgrade | None,
-) -> tuple[str, Sequence[Event]]:
-    if new and new.phase is Phase.DEFERRED and old and old.phase is Phase.DRAINING:
-        return new.failure, _events(snapshot, key, "DrainTimedOut", new.failure, "Warning")
-    if step.progress.waiting_for:
-        why = step.progress.waiting_for
-        return why, _events(snapshot, key, "RollbackFailed", why, "Warning")
-    if not (
-        old and old.reloading and snapshot.resolve(key).rolling and snapshot.plan(key).selected
-    ):
+def _goes_back(upgrade: NodeUpgrade | None) -> bool:
+    return upgrade is not None and upgrade.purpose is not Purpose.UPGRADE
+
+
+def _outcome(snapshot: NodeSnapshot, key: Key, step: UpgradeStep) -> tuple[str, Sequence[Event]]:
+    old, verdict, why = step.before.upgrade, step.progress.verdict, step.progress.waiting_for
+    if old is None or verdict is None:
         return "its upgrade is called off", ()
-    if old.rolling_back:
+    if why:
+        reason = "DrainTimedOut" if isinstance(old.phase, Draining) else "RollbackFailed"
+        return why, _events(snapshot, key, reason, why, "Warning")
+    if _goes_back(old):
         return "it is rolled back, and healthy", _events(snapshot, key, "RolledBack", "healthy")
-    message = f"healthy: {step.check.message}".removesuffix(": ")
+    healthy = f"healthy: {step.check.message}".removesuffix(": ")
+    message = verdict.message if isinstance(verdict, NoVerdict) else healthy
     return f"it is upgraded, and {message}", _events(snapshot, key, "Upgraded", message)
 
 

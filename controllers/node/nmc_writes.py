@@ -11,7 +11,7 @@ from kmm.api.core import Json
 from kmm.api.nmc import NMCS, Entry, NodeModulesConfig
 from kmm.rules import names
 from kmm.rules.node.model import NodePlan
-from kmm.rules.node.snapshot import NodeSnapshot
+from kmm.rules.rollout.snapshot import NodeSnapshot
 
 
 class ConfigWrites(NamedTuple):

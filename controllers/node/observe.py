@@ -6,7 +6,6 @@ Pods and their claims are read from the API server, since a cache may lag.
 
 from collections.abc import Iterable, Mapping
 
-from kubernetes.utils.quantity import parse_quantity
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -19,13 +18,15 @@ from kmm.api.core import NODES, PODS, Node
 from kmm.api.dra import RESOURCE_SLICES
 from kmm.api.module import MODULES, Module
 from kmm.rules.names import matches
-from kmm.rules.node.snapshot import NodeSnapshot
 from kmm.rules.rollout import node_upgrade
 from kmm.rules.rollout.node_upgrade import Readings
+from kmm.rules.rollout.snapshot import NodeSnapshot
 from kmm.rules.text import truncate
 
 
 class Observation(Struct, frozen=True):
+    node: Node
+    """As it is stored. The snapshot has its marks in today's format."""
     snapshot: NodeSnapshot
     modules: list[Key]
     """The Modules to plan for. The node keeps what it has of any other."""
@@ -49,14 +50,14 @@ def observe(caches: Caches, client: Client, node: Node, known: Iterable[Key]) ->
     snapshot, unread = cached, dict[Key, str]()
     if doubtful := [key for key in keys if needs_live_read(cached, key)]:
         try:
-            snapshot, unread = _read_live(caches, client, cached, doubtful)
+            snapshot, unread = _read_live(caches, client, node, cached, doubtful)
         except ApiError as error:
             unread = dict.fromkeys(doubtful, truncate(f"reading the node's Pods: {error}"))
     keys = [key for key in keys if key not in unread]
     upgrading = (key for key in keys if node_upgrade.is_upgrading(snapshot, key))
-    readings = {key: _read_for_upgrade(client, snapshot, key) for key in upgrading}
+    readings = {key: _read_for_upgrade(caches, client, snapshot, key) for key in upgrading}
     differs = any(snapshot.plan(key).state is not cached.plan(key).state for key in doubtful)
-    return Observation(snapshot, keys, readings, unread, differs)
+    return Observation(node, snapshot, keys, readings, unread, differs)
 
 
 def needs_live_read(snapshot: NodeSnapshot, key: Key) -> bool:
@@ -64,12 +65,12 @@ def needs_live_read(snapshot: NodeSnapshot, key: Key) -> bool:
 
 
 def _read_live(
-    caches: Caches, client: Client, cached: NodeSnapshot, doubtful: list[Key]
+    caches: Caches, client: Client, stored: Node, cached: NodeSnapshot, doubtful: list[Key]
 ) -> tuple[NodeSnapshot, dict[Key, str]]:
     """Return the live snapshot, and the Modules for which the cache is behind."""
     name = cached.node.metadata.name
     node = client.get(NODES, cached.node.metadata.key)
-    if node is None or _without_version(node) != _without_version(cached.node):
+    if node is None or _without_version(node) != _without_version(stored):
         return cached, dict.fromkeys(doubtful, "")
     live = live_snapshot(caches, client, node)
     if live.nmc is not cached.nmc:
@@ -85,8 +86,7 @@ def _read_live(
 
 def _is_reloading(snapshot: NodeSnapshot, key: Key) -> bool:
     """The Module was read live when the reload began, and the node is out of service by now."""
-    record = snapshot.view(key).upgrade
-    return bool(record and record.reloading and not node_upgrade.is_draining(snapshot, key))
+    return snapshot.view(key).reloading and not node_upgrade.is_draining(snapshot, key)
 
 
 def demands(module: Module | None, node: str) -> object:
@@ -104,10 +104,11 @@ def _without_version(node: Node) -> Node:
     return replace(node, metadata=replace(node.metadata, resource_version=""))
 
 
-def _read_for_upgrade(client: Client, snapshot: NodeSnapshot, key: Key) -> Readings:
-    node, resource_names = snapshot.node, snapshot.resolve(key).policy.resource_names
-    allocatable = {n: parse_quantity(node.status.allocatable.get(n, "0")) for n in resource_names}
-    slices = None
+def _read_for_upgrade(caches: Caches, client: Client, snapshot: NodeSnapshot, key: Key) -> Readings:
+    node, slices, best_in_group = snapshot.node, None, 0
+    if snapshot.plan(key).turn:
+        enough = max(snapshot.view(key).devices.best, 1)
+        best_in_group = caches.devices.best_in_group(node, snapshot.device_names(key), enough)
     if node_upgrade.needs_slices(snapshot, key):
         try:
             on_node = f"spec.nodeName={node.metadata.name}"
@@ -121,4 +122,4 @@ def _read_for_upgrade(client: Client, snapshot: NodeSnapshot, key: Key) -> Readi
             client.evict(PODS, pod, dry_run=True)
         except ApiError as error:
             refusals[pod.metadata.key] = str(error)
-    return Readings(slices, allocatable, refusals)
+    return Readings(slices, best_in_group, refusals)

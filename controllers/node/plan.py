@@ -18,13 +18,15 @@ from kmm.api.core import NODES, Json, Node
 from kmm.api.dra import RESOURCE_SLICES
 from kmm.manifests.settings import Settings
 from kmm.rules import taints
+from kmm.rules.module.revisions import NOTHING
 from kmm.rules.node import node_taints
+from kmm.rules.node.assignment import Assignment, Draining, Reloading, assignment_of, encode
 from kmm.rules.node.model import NodePlan, StartPull, StartWorker
 from kmm.rules.node.node_labels import plugin_ready_changes
-from kmm.rules.node.snapshot import NodeSnapshot
-from kmm.rules.node.states import State
-from kmm.rules.rollout import node_upgrade, records
+from kmm.rules.rollout import node_upgrade, startup_taints
 from kmm.rules.rollout.node_upgrade import UpgradeStep
+from kmm.rules.rollout.snapshot import NodeSnapshot
+from kmm.rules.states import State
 
 POLL_SECONDS = 2.0
 """For what no watch tells us: other people's Pods, and a node's ResourceSlices."""
@@ -33,7 +35,7 @@ FIRST_POLL_SECONDS = 0.25
 
 class NodeWork(Struct, frozen=True):
     snapshot: NodeSnapshot
-    """The node, with its upgrade records as they will be."""
+    """The node, with its upgrades as they will be."""
     plans: Mapping[Key, NodePlan]
     upgrades: Mapping[Key, UpgradeStep]
     writes: list[Write]
@@ -74,13 +76,42 @@ def _advance_upgrades(
         if module.frozen or key not in seen.modules:
             continue
         step = steps[key] = node_upgrade.plan_upgrade(snapshot, key, readings, now, watched_since)
-        record = step.progress.record
-        changes = {labels.node_upgrade(*key): records.encode(record)}
-        node = node_taints.with_annotations(snapshot.node, changes)
-        tainted = module.rolling and record is not None and record.active
-        node = node_taints.with_upgrade_taint(node, key, wanted=tainted)
+        assignment = step.progress.assignment
+        node = _with_assignment(snapshot.node, key, assignment)
+        node = node_taints.with_upgrade_taint(node, key, wanted=assignment.upgrade is not None)
         snapshot = snapshot if node == snapshot.node else snapshot.with_node(node)
     return snapshot, steps
+
+
+def _with_assignment(node: Node, key: Key, assignment: Assignment | None) -> Node:
+    """One that says nothing is not stored."""
+    if (
+        assignment
+        and assignment.revision == NOTHING
+        and not (assignment.upgrade or assignment.verdict)
+    ):
+        assignment = None
+    name = labels.node_assignment(*key)
+    if assignment == assignment_of(node, key) and (
+        assignment or name not in node.metadata.annotations
+    ):
+        return node
+    return node_taints.with_annotations(node, {name: encode(assignment)})
+
+
+def _with_marks(node: Node, snapshot: NodeSnapshot, key: Key, plan: NodePlan) -> Node:
+    module, assignment = snapshot.resolve(key), plan.decision.assignment
+    if module.frozen:
+        return node
+    # Until its first load, a node's wanted entry says as much, so the label's patch can be awaited.
+    can_wait = plan.wanted and not (plan.labels or plan.loaded or assignment_of(node, key))
+    node = node if can_wait else _with_assignment(node, key, assignment)
+    # A permission to lose the driver lapses when the node serves again.
+    permit = labels.node_removal(*key)
+    has_lapsed = module.gone or (plan.eligible and assignment and not plan.decision.selection.held)
+    if has_lapsed and permit in node.metadata.annotations:
+        return node_taints.with_annotations(node, {permit: None})
+    return node
 
 
 def _may_act(seen: Observation, snapshot: NodeSnapshot, key: Key) -> bool:
@@ -113,16 +144,17 @@ def _patch_node(
     upgrades: Mapping[Key, UpgradeStep],
 ) -> Iterator[Write]:
     """Labels, annotations and taints change in one patch, so that they always agree."""
-    before, after = seen.snapshot.node, snapshot.node
+    before, after = seen.node, snapshot.node
     done: dict[Key, list[Action]] = {}
     for key, step in upgrades.items():
-        if step.progress.record != records.upgrade(before, key) or after.spec != before.spec:
+        if step.progress.assignment != step.before or after.spec != before.spec:
             done[key] = list(actions.of_upgrade(snapshot, key, step, before))
     for key, plan in plans.items():
-        if plan.labels or plan.annotations:
-            after = node_taints.with_annotations(after, plan.annotations)
+        marked = _with_marks(after, snapshot, key, plan)
+        if plan.labels or marked is not after:
+            after = marked
             done.setdefault(key, []).extend(actions.of_labels(snapshot, key, plan))
-    startup = {} if seen.unread else node_taints.served_startup_taints(snapshot, seen.modules)
+    startup = {} if seen.unread else startup_taints.served_startup_taints(snapshot, seen.modules)
     for taint, (key, *_) in startup.items():
         why = "every Module that names it serves on the node"
         done.setdefault(key, []).append(actions.action("untaint", why, snapshot, key, taint=taint))
@@ -151,11 +183,11 @@ def _merge_patch(before: Node, after: Node, label_changes: dict[str, str | None]
 
 def _poll_interval(step: UpgradeStep, now: datetime) -> float:
     """Most of an upgrade's waits are over in a moment, so look often at first."""
-    record = step.progress.record
-    if record is None or record.tainted_at is None:
-        return POLL_SECONDS
-    waited = (now - record.tainted_at).total_seconds()
-    return min(max(waited / 4, FIRST_POLL_SECONDS), POLL_SECONDS)
+    upgrade = step.progress.assignment.upgrade
+    match upgrade and upgrade.phase:
+        case Draining(since) | Reloading(since):
+            return min(max((now - since).total_seconds() / 4, FIRST_POLL_SECONDS), POLL_SECONDS)
+    return POLL_SECONDS
 
 
 def _polls(seen: Observation, plans: Mapping[Key, NodePlan]) -> bool:

@@ -27,8 +27,8 @@ from kmm.manifests.settings import Settings
 from kmm.manifests.worker_pod import worker_name, worker_pod
 from kmm.rules import pods
 from kmm.rules.node.model import NodePlan, StartPull, StartWorker, StopMode, StopPod
-from kmm.rules.node.snapshot import NodeSnapshot
 from kmm.rules.rollout.node_upgrade import UpgradeStep
+from kmm.rules.rollout.snapshot import NodeSnapshot
 
 RETRY_AFTER = timedelta(seconds=10)
 """How long a Pod that the kubelet rejected stays, from its creation, before another is made."""

@@ -27,9 +27,9 @@ from kmm.api.core import NODES, Node
 from kmm.api.nmc import NMCS, NodeModulesConfig
 from kmm.manifests.settings import Settings
 from kmm.rules import pods
-from kmm.rules.module.summary import NodeResult, concerns, result_of
-from kmm.rules.node.snapshot import NodeSnapshot
 from kmm.rules.node.workers import FAILING
+from kmm.rules.rollout.snapshot import NodeSnapshot
+from kmm.rules.rollout.summary import NodeResult, concerns, result_of
 from kmm.rules.text import truncate
 
 _FAILED_ACTIONS = {state: action for action, state in FAILING.items()}

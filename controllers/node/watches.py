@@ -14,18 +14,19 @@ from controllers.state.results import NodeResults
 from informers.resource import Key, Meta, Object
 from kmm import labels
 from kmm.api.core import DaemonSet, Node, Pod
-from kmm.api.dra import ResourceClaim
+from kmm.api.dra import ResourceClaim, ResourceSlice
 from kmm.api.images import ModuleImagesConfig
 from kmm.api.module import Module
 from kmm.api.nmc import NodeModulesConfig
 from kmm.api.revision import Revision
 from kmm.api.rollout import Rollout
 from kmm.rules import names, pods, taints
+from kmm.rules.module.ledger import page_of
 from kmm.rules.module.resolved import ResolvedModule
-from kmm.rules.module.summary import Group
-from kmm.rules.node.states import State
 from kmm.rules.node.workers import WORKING
 from kmm.rules.rollout import admission
+from kmm.rules.rollout.summary import Trait
+from kmm.rules.states import State
 from workqueue.lanes import BULK, Priority
 
 
@@ -67,6 +68,7 @@ class NodeWatches:
             Watch(
                 caches.pods, each(_node_of), priority=self._pod_priority, predicate=self._may_matter
             ),
+            Watch(caches.slices, self._after_slice),
             Watch(caches.modules, self._after_edit, priority=in_lane(_key)),
             Watch(caches.revisions, self._after_revision, **of_its_module),
             Watch(caches.daemon_sets, self._after_daemon_set, **of_its_module),
@@ -119,13 +121,22 @@ class NodeWatches:
         result = self._results.result(module, name) if module else None
         if result is None or not result.was_healthy:
             return False
-        return Group.ASSIGNED in result.groups and not result.reason.state.settled
+        return Trait.ASSIGNED in result.traits and not result.reason.state.settled
 
     def _nodes(self, key: Key) -> set[str]:
         # A Module that is gone has an empty selector: what it has left may be anywhere.
         selector, nodes = self._caches.resolve(key).own_selector, self._caches.nodes.all()
         selected = (n.metadata.name for n in nodes if names.matches(selector, n.metadata.labels))
         return {*selected, *self._results.nodes(key)}
+
+    def _after_slice(self, old: ResourceSlice | None, new: ResourceSlice | None) -> list[str]:
+        """Devices that appear for the first time change no plan. An upgrade polls for its own."""
+        spec = next(each.spec for each in (new, old) if each)
+        node = self._caches.nodes.get(Key("", spec.node_name))
+        changed = not (old and new) or len(old.spec.devices) != len(new.spec.devices)
+        if node and changed and not taints.upgraded_by(node):
+            return [spec.node_name] if self._caches.devices.has_dropped(spec.node_name) else []
+        return []
 
     def _after_edit(self, old: Module | None, new: Module | None) -> set[str]:
         if old and new and _for_all_nodes(old) == _for_all_nodes(new):
@@ -134,8 +145,8 @@ class NodeWatches:
 
     def _after_revision(self, old: Revision | None, new: Revision | None) -> Iterable[str]:
         if old and new and (old.revision, old.metadata.uid) == (new.revision, new.metadata.uid):
-            proofs = {each.metadata.annotations.get(labels.PROVEN) for each in (old, new)}
-            if len(proofs) == 1 or not self._caches.resolve(_module_of(new)).rolling:
+            same = page_of(old).findings == page_of(new).findings
+            if same or not self._caches.resolve(_module_of(new)).rolling:
                 return ()
         return each(lambda revision: self._nodes(_module_of(revision)))(old, new)
 
@@ -163,7 +174,7 @@ def _for_all_nodes(module: Module) -> object:
 
 def _with_new_orders(old: Rollout | None, new: Rollout | None) -> set[str]:
     before, after = (admission.orders(each) if each else set() for each in (old, new))
-    # A node that has lost its upgrade record stays listed, and is admitted a second time.
+    # A node that has lost its upgrade stays listed, and is admitted a second time.
     return {node for node, *_ in before ^ after} | (_may_begin(new) - _may_begin(old))
 
 

@@ -1,56 +1,82 @@
 """What the rollout reconciler knows of a Module's nodes. It reads only the caches."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 from controllers.rollout.plan import Observation
 from controllers.state.caches import Caches
+from controllers.state.earlier_formats import migrate_revision
 from controllers.state.results import NodeResults
 from informers.resource import Key
+from kmm.api.core import Node
 from kmm.rules import taints
+from kmm.rules.module.ledger import group_of
 from kmm.rules.module.resolved import ResolvedModule
-from kmm.rules.module.summary import Group
-from kmm.rules.rollout import migration, records
-from kmm.rules.rollout.admission import Budget, Fleet, max_unavailable
-from kmm.rules.rollout.outcome import Health
+from kmm.rules.module.revisions import same_driver
+from kmm.rules.node.assignment import Assignment, assignment_of
+from kmm.rules.rollout.admission import Budget, InFlight, RolloutNodes, max_unavailable
+from kmm.rules.rollout.outcome import Evidence
+from kmm.rules.rollout.summary import Trait
+from kmm.rules.rollout.turns import is_marked_for_removal
+
+Promised = Mapping[Key, Collection[str]]
+"""By Module: the nodes that it has admitted in a status that is still being written."""
 
 
 def observe(
-    caches: Caches, results: NodeResults, module: ResolvedModule, requesting: Collection[str] = ()
+    caches: Caches,
+    results: NodeResults,
+    module: ResolvedModule,
+    requesting: Collection[str] = (),
+    promised: Promised | None = None,
 ) -> Observation:
     """`requesting` names the nodes whose Pods request the device plugin's resources."""
-    key, policy = module.key, module.policy
-    # The records come from the Nodes themselves, since a summary can be a moment behind them.
+    key = module.key
+    # The assignments come from the Nodes themselves, since a summary can be a moment behind them.
     nodes = {node.metadata.name: node for node in caches.nodes_in_rollout[key]}
-    upgrades = {n: record for n, node in nodes.items() if (record := records.upgrade(node, key))}
+    assignments = {n: found for n, node in nodes.items() if (found := assignment_of(node, key))}
     with results.summary(module) as summary:
-        groups = summary.groups
-        listed = (*upgrades, *module.upgrades)
+        traits, listed = summary.traits, (*assignments, *module.upgrades)
         waiting_for = {n: summary.results[n].waiting_for for n in listed if n in summary.results}
-        pending, held = summary.pending.copy(), set(groups.get(Group.REMOVAL_HELD, ()))
-        total = groups.count(Group.ASSIGNED)
-        needs_names = held or migration.unmigrated(module)
-        assigned = set(groups.get(Group.ASSIGNED, ())) if needs_names else set()
-        health = Health(
-            {revision: len(names) for revision, names in summary.healthy_with.items()},
-            any_outdated=Group.OUTDATED in groups,
-            proves_spec=Group.PROVES_SPEC in groups,
-        )
+        pending, held = summary.pending.copy(), set(traits.get(Trait.REMOVAL_HELD, ()))
+        total, awaiting_boot = traits.count(Trait.ASSIGNED), Trait.AWAITS_BOOT in traits
+        assigned = set(traits.get(Trait.ASSIGNED, ())) if held else set()
+        beginning = set(traits.get(Trait.UPGRADING, ()))
+        serving = {revision: len(names) for revision, names in summary.serving.items()}
+        evidence = Evidence(serving, set(summary.outdated), Trait.HAS_SERVED in traits)
     dra = module.spec.dra
-    fleet = Fleet(
+    upgrading = {name: each for name, each in assignments.items() if each.upgrade}
+    in_rollout = RolloutNodes(
         total=total,
-        records=upgrades,
-        tainted=[name for name, node in nodes.items() if taints.upgraded_by(node) == key],
-        zones={name: nodes[name].metadata.labels.get(policy.topology_key, "") for name in upgrades},
+        in_flight={n: _in_flight(caches, module, nodes[n], each) for n, each in upgrading.items()},
+        tainted=beginning | {n for n, node in nodes.items() if taints.upgraded_by(node) == key},
+        deferred={name: each.retry_at for name, each in assignments.items() if each.retry_at},
         pending=pending,
+        awaiting_boot=awaiting_boot,
         waiting_for=waiting_for,
         busy={*requesting, *(caches.nodes_using(dra.driver_name) if dra and pending else ())},
-        budgets=_budgets(caches, results) if pending else {},
+        budgets=_budgets(caches, results, promised or {}) if pending else {},
     )
+    migrating = any(caches.migrated(node) is not node for node in nodes.values())
     nodes |= {name: node for name in held if (node := caches.nodes.get(Key("", name)))}
-    return Observation(module, caches.revisions_of[key], fleet, health, nodes, held, None, assigned)
+    revisions = [*map(migrate_revision, caches.revisions_of[key])]
+    return Observation(
+        module, revisions, in_rollout, assignments, evidence, nodes, held, assigned, migrating
+    )
 
 
-def _budgets(caches: Caches, results: NodeResults) -> dict[Key, Budget]:
+def _in_flight(caches: Caches, module: ResolvedModule, node: Node, its: Assignment) -> InFlight:
+    zone, up = node.metadata.labels.get(module.policy.topology_key, ""), node.up_since is not None
+    hung = False
+    if not (up or is_marked_for_removal(node) or node.spec.unschedulable) and its.reloading:
+        snapshot = caches.snapshot(node)
+        worker, loaded = snapshot.view(module.key).worker, snapshot.plan(module.key).loaded
+        hung = same_driver(
+            worker.entry if worker and worker.action == "Load" else loaded, its.revision
+        )
+    return InFlight(its, group_of(node), zone, up, hung)
+
+
+def _budgets(caches: Caches, results: NodeResults, promised: Promised) -> dict[Key, Budget]:
     """Return the budgets of all rolling Modules.
 
     A Module is unavailable where it is upgraded itself, and where another's upgrade takes it out.
@@ -61,27 +87,28 @@ def _budgets(caches: Caches, results: NodeResults) -> dict[Key, Budget]:
         return {}
     unavailable: dict[Key, set[str]] = {module.key: set() for module in rolling}
     for module in rolling:
-        for name, interrupted in _interruptions(caches, results, module).items():
+        admitted = {*module.upgrades, *promised.get(module.key, ())}
+        for name, interrupted in _interruptions(caches, results, module.key, admitted).items():
             for key in unavailable.keys() & {module.key, *interrupted}:
                 unavailable[key].add(name)
     budgets = {}
     for module in rolling:
         with results.as_it_is(module.key) as summary:
-            total = summary.groups.count(Group.ASSIGNED) if summary else 0
+            total = summary.traits.count(Trait.ASSIGNED) if summary else 0
         most = max_unavailable(module.policy, total)
         budgets[module.key] = Budget(most, frozenset(unavailable[module.key]))
     return budgets
 
 
 def _interruptions(
-    caches: Caches, results: NodeResults, module: ResolvedModule
+    caches: Caches, results: NodeResults, key: Key, admitted: Collection[str]
 ) -> dict[str, Collection[Key]]:
     """By admitted node: the other Modules that this one's upgrade takes out of service there."""
     found: dict[str, Collection[Key]] = {}
-    for name in module.upgrades:
-        result = results.result(module.key, name)
+    for name in admitted:
+        result = results.result(key, name)
         found[name] = result.pending.interrupts if result and result.pending else ()
-    for node in caches.nodes_in_rollout[module.key]:
-        if (record := records.upgrade(node, module.key)) and record.active:
-            found[node.metadata.name] = record.dependents
+    for node in caches.nodes_in_rollout[key]:
+        if (assignment := assignment_of(node, key)) and assignment.upgrade:
+            found[node.metadata.name] = assignment.upgrade.before.dependents
     return found

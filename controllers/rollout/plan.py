@@ -1,11 +1,12 @@
 """The writes of a Module's rollout, in order. Pure.
 
-What a canary has shown is stored on the revision first, and in the Module's status after that. A
-node keeps its own record of it until the status has it, so no crash in between loses it.
+A verdict goes into the ledger first, and into the Module's status after that. The node keeps it
+until then, so no crash in between loses it.
 """
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from dataclasses import replace as with_fields
 from datetime import datetime, timedelta
 
 from msgspec.structs import replace
@@ -15,15 +16,21 @@ from kmm import labels
 from kmm.api.core import NODES, Node
 from kmm.api.module import MODULES
 from kmm.api.revision import REVISIONS, Revision
-from kmm.api.rollout import Rollout
+from kmm.api.rollout import HeldRemoval, Rollout
 from kmm.rules.module.conditions import Problem
+from kmm.rules.module.ledger import Finding, Page, Stop, newest_first, page_of
 from kmm.rules.module.resolved import ResolvedModule
 from kmm.rules.module.revisions import RevisionId, id_of
-from kmm.rules.rollout import admission, migration, outcome, records, windows
-from kmm.rules.rollout.admission import Fleet
-from kmm.rules.rollout.outcome import Health, SavedProgress
-from kmm.rules.rollout.removals import RemovalPlan, plan_removals
+from kmm.rules.node.assignment import Assignment, encode
+from kmm.rules.rollout import admission, outcome, windows
+from kmm.rules.rollout.admission import RolloutNodes
+from kmm.rules.rollout.outcome import Evidence
+from kmm.rules.rollout.pending import PendingNodes
+from kmm.rules.rollout.removals import RemovalPlan, permit_of, plan_removals
+from kmm.rules.states import State
 
+MAX_FINDINGS = 500
+"""On one ControllerRevision. Those of the groups that were heard of longest ago go."""
 STATUS_DELAY = timedelta(seconds=2)
 """A change of the status that is not pressing, such as a node's phase, waits this long at most."""
 
@@ -32,14 +39,18 @@ STATUS_DELAY = timedelta(seconds=2)
 class Observation:
     module: ResolvedModule
     revisions: Sequence[Revision]
-    fleet: Fleet
-    health: Health
+    in_rollout: RolloutNodes
+    assignments: Mapping[str, Assignment]
+    """Those that have an upgrade or a verdict."""
+    evidence: Evidence
     nodes: Mapping[str, Node] = field(default_factory=dict)
-    """Those that have an upgrade record or a removal permit, or wait for a permit."""
+    """Those that have such an assignment or a removal permit, or wait for a permit."""
     held: Collection[str] = ()
     """The nodes that maxRemovals keeps on their driver."""
-    held_since: datetime | None = None
     assigned: Collection[str] = ()
+    migrating: bool = False
+    """Some node's upgrade is still stored in an earlier format, perhaps only in the status."""
+    held_since: datetime | None = None
     status_written_at: datetime | None = None
 
 
@@ -48,94 +59,78 @@ class RolloutPlan:
     writes: list[Write] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
     timers: list[datetime] = field(default_factory=list)
+    rollout: Rollout | None = None
 
 
 def plan_rollout(seen: Observation, now: datetime) -> RolloutPlan:
     module = seen.module
     current = next((each for each in seen.revisions if each.data == module.snapshot), None)
-    # An earlier release's status is the only record of an upgrade until the node has its own.
-    migrating = migration.unmigrated(module).keys() & seen.assigned - seen.fleet.records.keys()
-    if current is None or migrating:
+    if current is None or seen.migrating:
         return RolloutPlan()
-    # Until a revision that is applied again has its new number, its last rollout passes for this.
-    if any(each.revision > current.revision for each in seen.revisions):
-        return RolloutPlan()
-    schedule = windows.schedule(module.policy.windows, now)
-    rollout = _next_status(seen, current, schedule, now) if module.rolling else None
+    schedule, rollout = windows.schedule(module.policy.windows, now), None
+    if module.rolling:
+        rollout = outcome.resumed(module, page_of(current).stop, current.revision)
+        rollout = outcome.concluded(module, rollout, seen.assignments, seen.evidence)
+    stopped = rollout is not None and rollout.failure is not None
+    findings = outcome.new_findings(module, seen.assignments, seen.evidence, now, stopped=stopped)
+    if rollout:
+        # Who needs a canary is about to change, so the free places wait for the next pass.
+        nodes = (
+            with_fields(seen.in_rollout, pending=PendingNodes()) if findings else seen.in_rollout
+        )
+        rollout = admission.admit(module, rollout, nodes, window_open=schedule.is_open, now=now)
+        rollout = replace(rollout, next_window=None if schedule.is_open else schedule.changes_at)
+
     permits = {
-        n: permit for n, node in seen.nodes.items() if (permit := records.removal(node, module.key))
+        n: permit for n, node in seen.nodes.items() if (permit := permit_of(node, module.key))
     }
     removals = plan_removals(module, seen.held, seen.held_since or now, permits, seen.assigned, now)
     postponed_until = _postponed_until(seen, rollout, now)
     writes = [
-        *_annotate_revisions(seen, current, rollout, now),
-        *(() if postponed_until else _store_status(module, rollout)),
+        *_write_ledger(seen, current, findings, rollout),
+        *_store_status(module, module.rollout if postponed_until else rollout, removals.held),
         *_permit_removals(seen, removals),
         *_forget_old_abort(module),
     ]
-    problems = [removals.problem] if removals.problem else []
+    problems = [Problem(State.REMOVAL_HELD, removals.held.message, True)] if removals.held else []
     if rollout and not schedule.is_open and schedule.changes_at is None:
         message = "spec.upgradePolicy.windows: none ever opens; correct the schedule"
         problems.append(Problem("InvalidSpec", message, failed=True))
-    deferrals = (each.retry_at for each in seen.fleet.records.values())
+    deferrals = seen.in_rollout.deferred.values()
     timers = [removals.timer, postponed_until, schedule.changes_at if rollout else None, *deferrals]
-    return RolloutPlan(writes, problems, [each for each in timers if each and each > now])
+    return RolloutPlan(writes, problems, [each for each in timers if each and each > now], rollout)
 
 
-def _next_status(
-    seen: Observation, current: Revision, schedule: windows.Schedule, now: datetime
-) -> Rollout:
-    module, fleet = seen.module, seen.fleet
-    rollout = outcome.resumed(module, current)
-    rollout = outcome.concluded(module, rollout, fleet.records, seen.health)
-    nodes = admission.admit(module, rollout, fleet, window_open=schedule.is_open, now=now)
-    next_window = None if schedule.is_open else schedule.changes_at
-    return replace(rollout, nodes=nodes, next_window=next_window)
-
-
-def _annotate_revisions(
-    seen: Observation, current: Revision, rollout: Rollout | None, now: datetime
+def _write_ledger(
+    seen: Observation, current: Revision, findings: Sequence[Finding], rollout: Rollout | None
 ) -> Iterator[Write]:
-    module = seen.module
-    upgrading = any(
-        each.phase is not records.Phase.DEFERRED for each in seen.fleet.records.values()
-    )
-    proven = outcome.newly_proven(module, rollout, seen.health, upgrading=upgrading)
-    latest = next(iter(module.proven_ids), None)
-    newest_first = sorted(seen.revisions, key=lambda each: -each.revision)
-    to_prove = next((r for r in newest_first if proven != latest and id_of(r.data) == proven), None)
-    for revision in newest_first:
-        changes, done = dict[str, str | None](), list[Action]()
-        have, its_id = revision.metadata.annotations, id_of(revision.data)
-        if revision is to_prove:
-            changes[labels.PROVEN] = now.isoformat(timespec="microseconds")
-            passed = rollout and rollout.canary_passed
-            why = "its canary has passed" if passed else "nodes serve healthily with it"
-            done.append(_action("prove revision", why, module, its_id))
-        elif (
-            labels.PROVEN in have
-            and its_id == module.revision_id
-            and outcome.disproven(module, rollout)
-        ):
-            changes[labels.PROVEN] = None
-        if revision is current and rollout and _saved_copy_is_behind(current, rollout):
-            saved = SavedProgress(current.revision, replace(rollout, nodes=(), next_window=None))
-            changes[labels.ROLLOUT_PROGRESS] = records.encode(saved)
-        if changes:
-            body = {"metadata": {"annotations": changes}}
-            yield Write(Patch(REVISIONS, revision, body), [module.key], done)
+    module, unfiled = seen.module, list(findings)
+    for revision in sorted(seen.revisions, key=lambda each: -each.revision):
+        page, news = page_of(revision), [f for f in unfiled if f.revision == id_of(revision.data)]
+        unfiled = [each for each in unfiled if each not in news]
+        latest = {
+            (each.group, each.passed): each
+            for each in reversed(newest_first((*page.findings, *news)))
+        }
+        stop = page.stop
+        if revision is current and rollout:
+            failure = rollout.failure
+            stop = (
+                Stop(current.revision, rollout.attempt, failure, rollout.aborted)
+                if failure
+                else None
+            )
+        if news or stop != page.stop:
+            text = encode(Page(newest_first(latest.values())[:MAX_FINDINGS], stop))
+            changes = {labels.LEDGER: text, labels.PROVEN: None, labels.ROLLOUT_PROGRESS: None}
+            patch = Patch(REVISIONS, revision, {"metadata": {"annotations": changes}})
+            yield Write(patch, [module.key], [_finding_action(module, each) for each in news])
 
 
-def _saved_copy_is_behind(revision: Revision, rollout: Rollout) -> bool:
-    """Whether the revision's copy lacks something that could not be worked out again."""
-
-    def essence(each: Rollout) -> object:
-        return each.attempt, each.canary_passed, each.failure, each.aborted
-
-    saved = outcome.saved_progress(revision)
-    if saved and saved.number == revision.revision:
-        return essence(saved.rollout) != essence(rollout)
-    return rollout.canary_passed or rollout.failure is not None
+def _finding_action(module: ResolvedModule, finding: Finding) -> Action:
+    name, ended = ("prove revision", "passed") if finding.passed else ("fail revision", "failed")
+    why = f"{finding.node} has {ended}" if finding.node else "nodes serve healthily with it"
+    return _action(name, why, module, finding.revision, group=str(finding.group))
 
 
 def _postponed_until(seen: Observation, rollout: Rollout | None, now: datetime) -> datetime | None:
@@ -143,18 +138,19 @@ def _postponed_until(seen: Observation, rollout: Rollout | None, now: datetime) 
     if not (stored and rollout and seen.status_written_at) or rollout == stored:
         return None
     due = seen.status_written_at + STATUS_DELAY
-    return due if now < due and admission.can_wait(stored, rollout, seen.fleet) else None
+    return due if now < due and admission.can_wait(stored, rollout, seen.in_rollout) else None
 
 
-def _store_status(module: ResolvedModule, rollout: Rollout | None) -> Iterator[Write]:
+def _store_status(
+    module: ResolvedModule, rollout: Rollout | None, held: HeldRemoval | None
+) -> Iterator[Write]:
     assert module.module is not None
-    stored = module.module.status.rollout
-    if rollout != stored:
+    old = module.module.status
+    if (rollout, held) != (old.rollout, old.held_removal):
         # The write is conditional, so the budget holds across crashes and changes of leader.
-        patch = Patch(MODULES, module.module, {"status": {"rollout": rollout}}, status=True)
-        yield Write(
-            patch, [module.key], list(_status_actions(module, stored, rollout)) if rollout else []
-        )
+        body = {"status": {"rollout": rollout, "heldRemoval": held}}
+        done = list(_status_actions(module, old.rollout, rollout)) if rollout else []
+        yield Write(Patch(MODULES, module.module, body, status=True), [module.key], done)
 
 
 def _status_actions(module: ResolvedModule, old: Rollout | None, new: Rollout) -> Iterator[Action]:
@@ -173,9 +169,7 @@ def _permit_removals(seen: Observation, removals: RemovalPlan) -> Iterator[Write
     assert module.module is not None
     for name, permit in removals.permits.items():
         if node := seen.nodes.get(name):
-            body = {
-                "metadata": {"annotations": {labels.node_removal(*key): records.encode(permit)}}
-            }
+            body = {"metadata": {"annotations": {labels.node_removal(*key): encode(permit)}}}
             why = "it was approved" if permit and permit.approved else "maxRemovals allows it"
             done = (
                 [Action("permit removal", why, {"module": str(key), "node": name})]

@@ -1,6 +1,6 @@
 """Decides which nodes a Module's rollout works on, and which may lose the driver.
 
-It alone writes status.rollout and marks revisions as proven. The node reconciler takes each
+It alone writes status.rollout and the ledger. The node reconciler takes each
 admitted node through its upgrade.
 """
 
@@ -57,7 +57,8 @@ class RolloutReconciler:
         self._client = client
         self._writer = writer
         self._admitting = Lock()
-        """Modules share budgets and nodes, so they admit in turn. No slow read is made under it."""
+        """Modules share budgets and nodes, so they plan in turn. No request is made under it."""
+        self._promised: dict[Key, list[str]] = {}
         self._requesting: TTLCache[tuple[str, ...], set[str]] = TTLCache(64, ttl=60)
         self._held: dict[Key, tuple[object, datetime]] = {}
         self._written_at: dict[Key, datetime] = {}
@@ -78,22 +79,24 @@ class RolloutReconciler:
 
     def reconcile(self, key: Key) -> float | None:
         module = self._caches.resolve(key)
-        requesting = set() if module.gone or module.frozen else self._prepare(module)
+        if module.gone or module.frozen:
+            for memo in (self._held, self._written_at, self._promised):
+                memo.pop(key, None)
+            self._results.found(module, "rollout", [])
+            return self._writer.apply(key, []).requeue()
+        requesting = self._prepare(module)
         with self._admitting:
-            module = self._caches.resolve(key)
-            if module.gone or module.frozen:
-                self._held.pop(key, None)
-                self._written_at.pop(key, None)
-                self._results.found(module, "rollout", [])
-                return self._writer.apply(key, []).requeue()
             now = self._now()
-            seen = observe(self._caches, self._results, module, requesting)
+            self._promised.pop(key, None)
+            seen = observe(self._caches, self._results, module, requesting, self._promised)
             held_since, written_at = self._held_since(seen, now), self._written_at.get(key)
-            seen = replace(seen, held_since=held_since, status_written_at=written_at)
-            plan = plan_rollout(seen, now)
-            outcome = self._writer.apply(key, plan.writes)
-            if plan.writes:
-                self._written_at[key] = now
+            plan = plan_rollout(
+                replace(seen, held_since=held_since, status_written_at=written_at), now
+            )
+            self._promised[key] = [each.node for each in plan.rollout.nodes] if plan.rollout else []
+        outcome = self._writer.apply(key, plan.writes)
+        if plan.writes:
+            self._written_at[key] = now
         self._results.found(module, "rollout", plan.problems + problems_of(outcome))
         return outcome.requeue(*((timer - now).total_seconds() for timer in plan.timers))
 
@@ -121,6 +124,6 @@ class RolloutReconciler:
 
 
 def _after_node(old: Node | None, new: Node | None) -> set[Key]:
-    if old and new and (old.metadata.annotations, old.spec) == (new.metadata.annotations, new.spec):
-        return set()
-    return {key for node in (old, new) if node for key in rollouts_on(node)}
+    seen = [each and (each.metadata.annotations, each.spec, each.up_since) for each in (old, new)]
+    changed = (each for each in (old, new) if each and seen[0] != seen[1])
+    return {key for node in changed for key in rollouts_on(node)}

@@ -5,11 +5,13 @@ from threading import Lock
 
 from cachetools import LRUCache
 
+from controllers.state import earlier_formats
+from controllers.state.devices import DeviceCounts
 from informers.cache import Cache
 from informers.resource import Key, Meta
 from kmm import labels
 from kmm.api.core import DAEMON_SETS, NODES, PODS, DaemonSet, Node, Pod
-from kmm.api.dra import DEVICE_CLASSES, RESOURCE_CLAIMS, DeviceClass, ResourceClaim
+from kmm.api.dra import DEVICE_CLASSES, RESOURCE_CLAIMS, RESOURCE_SLICES, DeviceClass, ResourceClaim
 from kmm.api.images import MICS
 from kmm.api.module import MODULES, Module
 from kmm.api.nmc import NMCS
@@ -19,9 +21,10 @@ from kmm.manifests.worker_pod import fingerprint
 from kmm.rules import names, pods, taints
 from kmm.rules.module.resolved import ResolvedModule, resolve_module
 from kmm.rules.node import ownership
+from kmm.rules.node.assignment import assignment_of
 from kmm.rules.node.model import DeviceUser
-from kmm.rules.node.snapshot import Modules, NodeSnapshot
 from kmm.rules.rollout.drain import Workload
+from kmm.rules.rollout.snapshot import Modules, NodeSnapshot
 
 
 def class_owner(device_class: DeviceClass) -> list[Key]:
@@ -38,9 +41,14 @@ def made_for_its_module(meta: Meta) -> bool:
 
 
 def rollouts_on(node: Node) -> set[Key]:
-    """Return the Modules for which the node has an upgrade taint, upgrade record or permit."""
-    found = set(filter(None, map(names.module_of_record, node.metadata.annotations)))
-    return found | {holder} if (holder := taints.upgraded_by(node)) else found
+    """Return the Modules for which the node has an upgrade taint, a verdict or a permit."""
+    annotations, found = node.metadata.annotations, {taints.upgraded_by(node)}
+    for key in filter(None, map(names.module_of_annotation, annotations)):
+        assignment = assignment_of(node, key)
+        in_rollout = assignment and (assignment.upgrade or assignment.verdict)
+        if in_rollout or labels.node_removal(*key) in annotations:
+            found.add(key)
+    return {key for key in found if key}
 
 
 def _plugin_set_of(daemon_set: DaemonSet) -> list[Key]:
@@ -76,6 +84,8 @@ class Caches:
         self.revisions = cache.watch(REVISIONS, labels=ours)
         self.device_classes = cache.watch(DEVICE_CLASSES)
         self.claims = cache.watch(RESOURCE_CLAIMS)
+        self.slices = cache.watch(RESOURCE_SLICES)
+        self.devices = DeviceCounts(self.nodes, self.slices)
 
         self.pods_on = self.pods.index(lambda pod: [pods.node_of(pod)])
         self.pods_of = self.pods.index(lambda pod: [pods.module_of(pod.metadata)])
@@ -87,9 +97,13 @@ class Caches:
         self.nodes_in_rollout = self.nodes.index(rollouts_on)
         self._drivers_in_use = self.claims.index(_drivers_in_use)
         self._dependents = self.modules.index(_dependencies_of)
-        self._askers = self.revisions.index(lambda each: ownership.of_revision(each.data))
+        self._askers = self.revisions.index(lambda each: ownership.of_spec(each.data))
         self._finder = Modules(
-            self.resolve, self.dependents_of, self._asking_for, self._is_outdated
+            self.resolve,
+            self.dependents_of,
+            self._asking_for,
+            self._is_outdated,
+            self.devices.count,
         )
         self._resolved: LRUCache[Key, tuple[object, ResolvedModule]] = LRUCache(4096)
         self._resolved_lock = Lock()
@@ -107,7 +121,8 @@ class Caches:
             known = self._resolved.get(key)
             if known is None or known[0] != inputs:
                 images = mic.status.images_states if mic else ()
-                resolved = resolve_module(key, module, revisions, daemon_sets, images, unreadable)
+                current = [*map(earlier_formats.migrate_revision, revisions)]
+                resolved = resolve_module(key, module, current, daemon_sets, images, unreadable)
                 known = self._resolved[key] = (inputs, resolved)
             return known[1]
 
@@ -148,7 +163,12 @@ class Caches:
         workloads: Sequence[Workload] | None = None,
     ) -> NodeSnapshot:
         nmc = self.nmcs.get(node.metadata.key)
+        node = self.migrated(node)
         return NodeSnapshot(node, nmc, module_pods, claim_users, self._finder, workloads)
+
+    def migrated(self, node: Node) -> Node:
+        """Return the node with its marks in today's format. It is the same object if they are."""
+        return earlier_formats.migrate_node(node, self.nmcs.get(node.metadata.key), self.resolve)
 
     def _asking_for(self, driver: str) -> set[Key]:
         return {pods.module_of(revision.metadata) for revision in self._askers[driver]}

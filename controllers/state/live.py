@@ -9,8 +9,8 @@ from kmm import labels
 from kmm.api.core import PODS, Node, Pod, PodSpec
 from kmm.api.dra import RESOURCE_CLAIMS
 from kmm.rules.node.model import DeviceUser
-from kmm.rules.node.snapshot import NodeSnapshot
 from kmm.rules.rollout.drain import Workload
+from kmm.rules.rollout.snapshot import NodeSnapshot
 
 
 class _Resources(Value, frozen=True):

@@ -17,9 +17,9 @@ from informers.store import Store
 from kmm.api.module import Module
 from kmm.api.preflight import PreflightValidation
 from kmm.api.rollout import Rollout
-from kmm.rules.module.summary import Group, ModuleSummary
-from kmm.rules.node.states import State
 from kmm.rules.pods import Action, Worker
+from kmm.rules.rollout.summary import ModuleSummary, Trait
+from kmm.rules.states import State
 
 _MODULE = ["namespace", "name"]
 _HELD = (
@@ -142,10 +142,10 @@ def _by_state(summary: ModuleSummary) -> dict[str, int]:
 def _by_progress(summary: ModuleSummary, rollout: Rollout) -> dict[str, int]:
     upgrading = {each.node for each in rollout.nodes}
     assigned, outdated, skipped = (
-        summary.groups.get(group, set()) - upgrading
-        for group in (Group.ASSIGNED, Group.OUTDATED, Group.SKIPPED)
+        summary.traits.get(trait, set()) - upgrading
+        for trait in (Trait.ASSIGNED, Trait.OUTDATED, Trait.SKIPPED)
     )
-    unloaded = summary.groups.get(Group.WANTED, set()) - summary.groups.get(Group.AVAILABLE, set())
+    unloaded = summary.traits.get(Trait.WANTED, set()) - summary.traits.get(Trait.AVAILABLE, set())
     return {
         "updated": len(assigned - outdated - unloaded),
         "upgrading": len(upgrading),

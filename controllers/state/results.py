@@ -14,9 +14,9 @@ from controllers.state.caches import Caches
 from informers.resource import Key
 from kmm.rules.module.conditions import MAX_DETAILS, Problem
 from kmm.rules.module.resolved import ResolvedModule
-from kmm.rules.module.summary import Group, ModuleSummary, NodeResult, concerns, result_of
 from kmm.rules.names import matches
-from kmm.rules.node.snapshot import NodeSnapshot
+from kmm.rules.rollout.snapshot import NodeSnapshot
+from kmm.rules.rollout.summary import ModuleSummary, NodeResult, Trait, concerns, result_of
 
 
 @dataclass
@@ -171,7 +171,7 @@ def _may_concern(snapshot: NodeSnapshot, key: Key) -> bool:
 def _carried_over(new: NodeResult, old: NodeResult | None) -> NodeResult:
     """Keep what only the node reconciler knows."""
     if old is None or old.reconciled_state is None:
-        return new._replace(groups=(*new.groups, Group.UNVISITED))
+        return new._replace(traits=(*new.traits, Trait.UNVISITED))
     return new._replace(
         was_healthy=new.was_healthy or old.was_healthy,
         waiting_for=old.waiting_for,

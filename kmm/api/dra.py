@@ -1,5 +1,7 @@
 """The kinds of resource.k8s.io, in the shape that its three versions share."""
 
+from collections.abc import Iterable
+
 from informers.resource import Meta, Resource, Value
 from kmm.api.core import Json
 
@@ -102,6 +104,14 @@ class SliceSpec(Value, frozen=True):
 class ResourceSlice(Value, frozen=True):
     metadata: Meta
     spec: SliceSpec
+
+
+def published(slices: Iterable[ResourceSlice]) -> list[Device]:
+    """Return the devices of one driver's slices. Only a pool's newest generation counts."""
+    specs = sorted((each.spec for each in slices), key=lambda spec: spec.pool.generation)
+    newest = {spec.pool.name: spec.pool.generation for spec in specs}
+    current = (spec for spec in specs if spec.pool.generation == newest[spec.pool.name])
+    return [device for spec in current for device in spec.devices]
 
 
 DEVICE_CLASSES = Resource(_GROUP, _VERSIONS, "DeviceClass", "deviceclasses", DeviceClass)

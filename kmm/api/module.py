@@ -8,7 +8,7 @@ from informers.resource import Meta, Resource, Value
 from kmm.api.core import Json, Reference, Toleration
 from kmm.api.loader import ModuleLoader
 from kmm.api.nmc import GROUP
-from kmm.api.rollout import Rollout, UpgradePolicy
+from kmm.api.rollout import HeldRemoval, Rollout, UpgradePolicy
 from kmm.labels import Role
 
 
@@ -149,6 +149,8 @@ class ModuleStatus(Value, frozen=True):
     """Whether the Module is ready, on its way or failing, and why."""
     rollout: Rollout | None = None
     """The state of a rolling upgrade."""
+    held_removal: HeldRemoval | None = None
+    """The removal that maxRemovals holds back."""
 
 
 class Module(Value, frozen=True):

@@ -91,23 +91,26 @@ class Upgrade(Value, frozen=True):
     """How many devices it offered before."""
     rolling_back: bool = False
     """It is getting the previous driver back."""
-    fenced_at: datetime | None = None
-    """When its drain began or, once that is over, ended. Pods made later are not evicted."""
     started_at: datetime | None = None
     """When its reload began."""
     healthy_since: datetime | None = None
     """When it became healthy."""
     waiting_for: str = ""
     """What holds it up."""
+    went_down: bool = False
+    """It is a canary that went down once its new load had begun, before anything marked it for
+    removal."""
 
 
-class Failure(Value, frozen=True):
+class Failure(Value, frozen=True, omit_defaults=False):
     node: str
     """The node that did not become healthy. Empty if the rollout was aborted."""
     message: str
     """Why it was not healthy."""
     last_good_revision: str = ""
     """The revision that nodes get meanwhile."""
+    take_back: bool = False
+    """It was the earlier revision that failed, as the node was taken back to it."""
 
 
 class Rollout(Value, frozen=True, omit_defaults=False):
@@ -116,7 +119,7 @@ class Rollout(Value, frozen=True, omit_defaults=False):
     attempt: str
     """Changes with each edit of the spec and each retry; that clears a failure."""
     canary_passed: bool = False
-    """One node has upgraded, so the rest may go several at a time."""
+    """A node has upgraded to this revision, so the rest of its kind may go several at a time."""
     nodes: tuple[Upgrade, ...] = ()
     """The nodes that are upgrading now."""
     failure: Failure | None = None
@@ -133,3 +136,14 @@ class Rollout(Value, frozen=True, omit_defaults=False):
     """When the next window opens. Unset while one is open, or if there are none."""
     observed_generation: int = 0
     """The generation of the spec that this describes."""
+    lost_canaries: tuple[str, ...] = ()
+    """The canaries in a row that went down and were then removed. Two stop the rollout."""
+    needs_canary: bool = False
+    """No node is free to be the canary, so the next one that boots may be."""
+
+
+class HeldRemoval(Value, frozen=True):
+    message: str
+    """Which nodes would lose the driver."""
+    approval: str
+    """The value of the annotation approve-removal that lets these nodes go, and no others."""

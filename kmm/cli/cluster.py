@@ -17,12 +17,11 @@ from informers.resource import Key
 from informers.store import Store
 from informers.transport import ApiError
 from kmm.api.core import Node
-from kmm.api.dra import RESOURCE_SLICES
 from kmm.cli.target import Target, installed, unless_forbidden
 from kmm.cli.terminal import warn
-from kmm.rules.module.summary import concerns
 from kmm.rules.names import matches
-from kmm.rules.node.snapshot import NodeSnapshot
+from kmm.rules.rollout.snapshot import NodeSnapshot
+from kmm.rules.rollout.summary import concerns
 
 MAX_LIVE_NODES = 20
 PAUSE_SECONDS = 0.2
@@ -39,19 +38,17 @@ class ClusterState:
         self.client = target.client
         cache = Cache(self.client)
         self.caches = caches = Caches(cache)
-        self.slices = cache.watch(RESOURCE_SLICES)
-        self.slices_on = self.slices.index(lambda each: [(each.spec.node_name, each.spec.driver)])
         self._home = "" if everywhere else target.namespace
         self._selectors: dict[Store[Any], str] = {}
         if node:
             self._selectors |= dict.fromkeys((caches.nodes, caches.nmcs), f"metadata.name={node}")
-            self._selectors |= dict.fromkeys((caches.pods, self.slices), f"spec.nodeName={node}")
+            self._selectors |= dict.fromkeys((caches.pods, caches.slices), f"spec.nodeName={node}")
         stores = [r.store for r in cache.reflectors if r.store is not caches.device_classes]
         with ThreadPoolExecutor(len(stores)) as pool:
             self.scopes = dict(zip(stores, pool.map(self._fill, stores), strict=True))
             """The namespace from which each store was filled: "" for all, None for none."""
         self.sees_all = all(
-            scope == "" for store, scope in self.scopes.items() if store is not self.slices
+            scope == "" for store, scope in self.scopes.items() if store is not caches.slices
         )
         if not self.sees_all:
             warn(
@@ -61,7 +58,7 @@ class ClusterState:
 
     def _fill(self, store: Store[Any]) -> str | None:
         caches = self.caches
-        global_kind = store in (caches.nodes, caches.nmcs, self.slices)
+        global_kind = store in (caches.nodes, caches.nmcs, caches.slices)
         *wider, narrowest = ["", self._home] if self._home and not global_kind else [""]
         for namespace in wider:
             with unless_forbidden():
@@ -69,7 +66,7 @@ class ClusterState:
         try:
             return self._list(store, narrowest)
         except ApiError as error:
-            if error.code == 403 and store in (caches.claims, self.slices):
+            if error.code == 403 and store in (caches.claims, caches.slices):
                 return None
             raise
 

@@ -30,14 +30,22 @@ from kmm.rules import pods, taints
 from kmm.rules.images import kernels
 from kmm.rules.module.resolved import ResolvedModule
 from kmm.rules.module.revisions import same_driver
+from kmm.rules.node.assignment import Origin
 from kmm.rules.node.kernel_state import rebooted
 from kmm.rules.node.model import ModuleOnNode, NodePlan, StartPull, StartWorker, StopMode, StopPod
-from kmm.rules.node.states import State
 from kmm.rules.node.workers import unbuilt
+from kmm.rules.states import State
 from kmm.rules.text import join_first
 
 Result = Literal["ok", "no", "wait", "fail"]
 _COLOURS = {"ok": "green", "no": "", "wait": "yellow", "fail": "red"}
+_ORIGINS = {
+    Origin.SPEC: "the spec asked for it, and no canary was needed",
+    Origin.LEDGER: "it was known to work when the node had no driver",
+    Origin.UPGRADE: "the rollout upgraded the node to it",
+    Origin.ROLLBACK: "the node was taken back to it",
+    Origin.ADOPTED: "the node was found with it",
+}
 _WORKERS = {"Load": "loader", "Unload": "unloader", "Reboot": "rebooter"}
 
 
@@ -159,7 +167,7 @@ def _selection(module: ResolvedModule, seen: ModuleOnNode, plan: NodePlan) -> It
 def _driver(module: ResolvedModule, seen: ModuleOnNode, plan: NodePlan) -> Iterator[Step]:
     if not plan.selected:
         return
-    node, current = seen.node, module.current(seen.node).entry
+    node, current = seen.node, module.current(seen.node).config
     if module.spec.module_loader:
         mapping = describe_mapping(module.snapshot.container, node.kernel)
         yield Step("Kernel", "ok" if current else "fail", mapping)
@@ -170,13 +178,16 @@ def _driver(module: ResolvedModule, seen: ModuleOnNode, plan: NodePlan) -> Itera
         yield Step("Version", "ok" if asked == version else "wait", detail)
     if seen.rival:
         yield Step("Owner", "wait", f"the Module {seen.rival.module} has {seen.rival.driver}")
+    if (assignment := plan.decision.assignment) and module.rolling and plan.wanted:
+        assigned = plan.wanted.config.container_image
+        yield Step("Assignment", "ok", f"{assigned}: {_ORIGINS[assignment.origin]}")
     if upgrade := module.upgrades.get(node.metadata.name):
         phase = f"{'rolling back, ' if upgrade.rolling_back else ''}{upgrade.phase}"
         yield Step("Rollout", "wait", f"{phase}: {upgrade.waiting_for}".removesuffix(": "))
-    elif plan.turn or plan.skipped:
+    elif plan.turn or plan.state in (State.SKIPPED, State.OPTED_OUT):
         yield Step("Rollout", "wait", "its turn is to come" if plan.turn else "it is passed over")
     # A rollout also needs the image that is loaded and the one to go back to. Show the next one.
-    entry = plan.turn.goal.entry if plan.turn else plan.wanted
+    entry = module.entry(plan.turn.goal) if plan.turn else plan.wanted
     image = module.image_of(entry, node) if entry else None
     if wait := image and unbuilt(module, image):
         yield Step("Image", "fail" if wait.state.failed else "wait", wait.detail)

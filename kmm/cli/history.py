@@ -7,18 +7,21 @@ from enum import StrEnum
 import click
 import msgspec
 
+from controllers.state.earlier_formats import migrate_revision
 from informers.resource import Value
 from kmm import labels
 from kmm.api.core import NODES, Json, Node
 from kmm.api.module import Module
 from kmm.api.nmc import NMCS
 from kmm.api.revision import REVISIONS, Revision, Snapshot
+from kmm.api.rollout import Rollout
 from kmm.cli.target import Target, installed, unless_forbidden
 from kmm.cli.terminal import dump, show, table
 from kmm.rules.module.conditions import describe_failure
+from kmm.rules.module.ledger import Stop, page_of
 from kmm.rules.module.resolved import ResolvedModule, resolve_module
 from kmm.rules.module.revisions import id_of, plugin_of
-from kmm.rules.rollout import outcome, records
+from kmm.rules.node.assignment import assignment_of
 from kmm.rules.text import join_first, truncate
 
 MAX_CHANGES = 8
@@ -68,13 +71,15 @@ def revisions_of(target: Target, module: Module) -> list[Revision]:
     namespace, name = module.metadata.key
     ours = f"{labels.MODULE_NAME}={name},{labels.MODULE_NAMESPACE}={namespace}"
     stored = target.client.list(REVISIONS, namespace, labels=ours)
-    return sorted(stored, key=lambda each: each.revision)
+    return sorted(map(migrate_revision, stored), key=lambda each: each.revision)
 
 
 def last_proven(module: ResolvedModule, revisions: Iterable[Revision]) -> Revision | None:
-    """Return the revision that was proven last, apart from the spec's."""
-    snapshot = next((each for each in module.proven if id_of(each) != module.revision_id), None)
-    return next((each for each in revisions if each.data == snapshot), None)
+    """Return the revision that passed last and has not failed since, apart from the spec's."""
+    by_id = {id_of(each.data): each for each in revisions}
+    others = (each.revision for each in module.findings if each.revision != module.revision_id)
+    candidates = (by_id[each] for each in others if each in by_id)
+    return next((r for r in candidates if outcome_of(module, r)[0] is Outcome.PROVEN), None)
 
 
 def entries_of(
@@ -101,18 +106,20 @@ def entries_of(
 
 
 def outcome_of(module: ResolvedModule, revision: Revision) -> tuple[Outcome, str]:
-    current, saved = revision.data == module.snapshot, outcome.saved_progress(revision)
-    rollout = saved.rollout if saved and saved.number == revision.revision else None
+    current, stop = revision.data == module.snapshot, page_of(revision).stop
+    ending: Stop | Rollout | None = stop if stop and stop.number == revision.revision else None
     if current and module.rolling:
-        rollout = module.rollout
-    if rollout and rollout.aborted:
+        ending = module.rollout
+    if ending and ending.aborted:
         return Outcome.ABORTED, ""
-    if rollout and rollout.failure:
-        return Outcome.FAILED, describe_failure(rollout.failure)
-    proven_at = revision.metadata.annotations.get(labels.PROVEN)
-    if proven_at or id_of(revision.data) in map(id_of, module.proven):
-        return Outcome.PROVEN, f"at {proven_at[:19]}Z" if proven_at else ""
-    return Outcome.UNPROVEN if current else Outcome.SUPERSEDED, ""
+    if ending and ending.failure:
+        return Outcome.FAILED, describe_failure(ending.failure)
+    latest = module.ledger.latest_anywhere(id_of(revision.data))
+    if latest is None:
+        return Outcome.UNPROVEN if current else Outcome.SUPERSEDED, ""
+    if latest.passed:
+        return Outcome.PROVEN, f"at {latest.at:%FT%TZ}"
+    return Outcome.FAILED, f"on {latest.node}, at {latest.at:%FT%TZ}"
 
 
 def as_spec(snapshot: Snapshot) -> Json:
@@ -162,9 +169,10 @@ def _count_nodes(
     counts = Counter[int]()
     for name in {*drivers, *nodes}:
         node, driver = nodes.get(name), drivers.get(name)
-        assigned = records.assignment(node, key) if node else None
-        if assigned and assigned.revision.driver == (driver or "") and assigned.revision in newest:
-            counts[newest[assigned.revision]] += 1
+        assignment = assignment_of(node, key) if node else None
+        assigned = assignment.revision.id if assignment else None
+        if assigned and assigned.driver == (driver or "") and assigned in newest:
+            counts[newest[assigned]] += 1
         elif driver and driver in newest_with_driver:
             counts[newest_with_driver[driver]] += 1
         elif node and "" in newest_with_driver and _runs_plugin(module, node):

@@ -107,7 +107,7 @@ def _follow(
     from kmm.api.module import MODULES
     from kmm.api.preflight import PREFLIGHTS
     from kmm.cli.terminal import plain
-    from kmm.rules.images.preflight import absent_modules, covers
+    from kmm.rules.module.preflight import absent_modules, covers
 
     name, began, told = made.metadata.name, time.monotonic(), set[str]()
     click.echo(f"Following PreflightValidation {name}", err=True)

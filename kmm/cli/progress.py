@@ -21,8 +21,9 @@ from kmm.cli.target import Target
 from kmm.cli.terminal import dump, plain, show, styled
 from kmm.rules.module.conditions import describe_failure
 from kmm.rules.module.resolved import ResolvedModule
+from kmm.rules.node.assignment import Purpose
 from kmm.rules.node.model import NodePlan
-from kmm.rules.node.states import State
+from kmm.rules.states import State
 from kmm.rules.text import join_first
 
 MAX_LINES = 12
@@ -104,7 +105,8 @@ def measure(module: ResolvedModule, plans: dict[str, NodePlan], deadline: Deadli
         return Progress(0, total, (wait,), False, "")
 
     failure = ""
-    going_back = any(plan.turn and plan.turn.take_back for plan in others.values())
+    turns = (plan.turn for plan in others.values() if plan.state is not State.DEFERRED)
+    going_back = any(turn and turn.purpose is Purpose.TAKE_BACK for turn in turns)
     reloading = any(upgrade.phase != "Pulling" for upgrade in upgrades.values())
     stuck = is_true(conditions, "Degraded") and not reloading and not policy.paused
     stuck_at = (module.module.metadata.generation, updated) if stuck else None

@@ -48,7 +48,7 @@ def render(
             mapping = f"{key}: {describe_mapping(snapshot.container, node.kernel)}"
             for note in unknown_variables(snapshot.container):
                 warn(f"{key}: {note}")
-            entry = resolved.current(node).entry
+            entry = resolved.entry(resolved.current(node))
             if entry is None:
                 unmapped.append(mapping)
                 continue

@@ -7,6 +7,7 @@ from cachetools import TTLCache
 
 from informers.resource import Key, Value
 from informers.transport import ApiError
+from kmm.api.dra import published
 from kmm.api.module import Condition, Module
 from kmm.cli import health
 from kmm.cli.cluster import ClusterState
@@ -14,9 +15,8 @@ from kmm.cli.failures import warn_once
 from kmm.rules import pods
 from kmm.rules.module.conditions import NOTHING_UPGRADING, Problem
 from kmm.rules.node.model import ModuleOnNode
-from kmm.rules.node.snapshot import NodeSnapshot
-from kmm.rules.node.states import Reason, State
-from kmm.rules.rollout.node_upgrade import published
+from kmm.rules.rollout.snapshot import NodeSnapshot
+from kmm.rules.states import Reason, State
 
 HEALTH_SECONDS = 15
 _FEW_NAMESPACES = 10
@@ -89,9 +89,9 @@ class Reporter:
 
     def _devices(self, node: str, driver: str) -> Devices:
         cluster, unhealthy = self._cluster, self._unhealthy(node, driver)
-        if cluster.scopes[cluster.slices] is None:
+        if cluster.scopes[cluster.caches.slices] is None:
             return Devices(None, None, unhealthy)
-        devices = published(cluster.slices_on[node, driver])
+        devices = published(cluster.caches.devices.slices_on[node, driver])
         tainted = sum(bool(device.taints or device.basic.taints) for device in devices)
         return Devices(len(devices), tainted, unhealthy)
 

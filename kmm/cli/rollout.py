@@ -8,11 +8,10 @@ import click
 from kmm import labels
 from kmm.api.module import MODULES, Module
 from kmm.cli.history import last_proven, revisions_of
-from kmm.cli.report import observed, reported_problems
+from kmm.cli.report import observed
 from kmm.cli.target import Target
 from kmm.cli.terminal import show
 from kmm.rules.module.resolved import resolve_module
-from kmm.rules.node.states import State
 
 STATUS_SECONDS = 10
 """How long `approve` waits for the manager to report on an edit."""
@@ -43,20 +42,17 @@ def retry(target: Target, name: str) -> None:
 
 
 def approve(target: Target, name: str) -> None:
-    """The approval names the generation, so it cannot cover an edit that nobody has seen."""
+    """The approval names the generation and the nodes, so it covers nothing that nobody saw."""
     deadline = time.monotonic() + STATUS_SECONDS
     while not observed(module := target.module(name)):
         if time.monotonic() > deadline:
             raise click.ClickException("the manager has not reported on the spec; is it running?")
         time.sleep(0.2)
-    key, problems = module.metadata.key, reported_problems(module.status.conditions)
-    held = [each.message for each in problems if each.reason == State.REMOVAL_HELD]
-    if not held:
+    key, held = module.metadata.key, module.status.held_removal
+    if held is None:
         raise click.ClickException(f"maxRemovals holds no node of {key}: nothing to approve")
-    _annotate(target, module, labels.APPROVE_REMOVAL, str(module.metadata.generation))
-    # The rollout's own message names the nodes, and ends with the advice to run this command.
-    message = next((each for each in held if "; undo" in each), held[0])
-    show(f"{key} approved: {message.partition('; undo')[0]}")
+    _annotate(target, module, labels.APPROVE_REMOVAL, held.approval)
+    show(f"{key} approved: {held.message.partition('; undo')[0]}")
 
 
 def abort(target: Target, name: str) -> None:

@@ -18,7 +18,7 @@ from kmm.cli.report import (
 )
 from kmm.cli.target import Target
 from kmm.cli.terminal import dump, plain, show, styled, table
-from kmm.rules.node.states import State
+from kmm.rules.states import State
 from kmm.rules.text import join_first
 
 MAX_CAUSES = 20

@@ -58,15 +58,20 @@ def undo(target: Target, name: str, number: int) -> None:
 
 
 def choose(module: ResolvedModule, revisions: Sequence[Revision], number: int) -> Revision:
-    """Without a number, prefer a proven revision: the one just before may have failed too."""
+    """Only a number can choose a revision that has failed or was never proven."""
     if number:
         found = next((each for each in revisions if each.revision == number), None)
         numbers = ", ".join(str(each.revision) for each in revisions) or "none"
         problem = f"has no revision {number}; it has {numbers}"
     else:
-        earlier = (each for each in reversed(revisions) if each.data != module.snapshot)
-        found = last_proven(module, revisions) or next(earlier, None)
-        problem = "has no earlier revision"
+        found = last_proven(module, revisions)
+        others = ", ".join(
+            f"{each.revision} ({outcome_of(module, each)[0]})"
+            for each in revisions
+            if each.data != module.snapshot
+        )
+        advice = f"earlier revision that is proven; --to-revision can name one of {others}"
+        problem = f"has no {advice if others else 'earlier revision'}"
     if found is None:
         raise click.ClickException(f"{module.key} {problem}")
     return found

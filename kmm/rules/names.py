@@ -85,19 +85,13 @@ def module_of_annotation(annotation: str) -> Key | None:
     return _module_named(annotation, _NODE_ANNOTATIONS)
 
 
-@lru_cache(8192)
-def module_of_record(annotation: str) -> Key | None:
-    """Like module_of_annotation, but only for those that come and go with a rollout."""
-    return _module_named(annotation, _NODE_ANNOTATIONS[1:])
-
-
 def _affixes(*forms: Callable[[str, str], str]) -> list[list[str]]:
     """Return what stands before and after the Module's name in each."""
     return [form("*", "*").split("*.*") for form in forms]
 
 
 _NMC_LABELS = _affixes(labels.module_in_use, labels.module_configured)
-_NODE_ANNOTATIONS = _affixes(labels.node_revision, labels.node_upgrade, labels.node_removal)
+_NODE_ANNOTATIONS = _affixes(labels.node_assignment, labels.node_removal)
 
 
 def _module_named(text: str, affixes: list[list[str]]) -> Key | None:

@@ -210,8 +210,6 @@ def as_puller(pod: Pod) -> Puller | None:
     if meta.labels.get(labels.WORKER_ACTION) != "Pull" or not made_for_node(pod):
         return None
     try:
-        if labels.PULLED_IMAGES not in meta.annotations:  # An earlier release made it.
-            return Puller(pod, PullRequest({"image-puller": _entry_of(pod).config.container_image}))
         return Puller(
             pod, msgspec.json.decode(meta.annotations[labels.PULLED_IMAGES], type=PullRequest)
         )

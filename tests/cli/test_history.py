@@ -9,27 +9,30 @@ from controllers.runtime.election import Lease, LeaseSpec
 from informers.resource import Meta
 from kmm import labels
 from kmm.api.revision import Revision
-from kmm.api.rollout import Failure, Rollout
+from kmm.api.rollout import Failure
 from kmm.cli.history import entries_of
 from kmm.cli.leader import vacancy_of
 from kmm.cli.undo import choose, owner_of, with_revision
+from kmm.rules.module.ledger import Finding, Page, Stop
 from kmm.rules.module.resolved import resolve_module
-from kmm.rules.rollout.outcome import SavedProgress
-from kmm.rules.rollout.records import encode
+from kmm.rules.node.assignment import encode
 from tests.harness import build
-from tests.rules.values import KEY, module_of, rolling, table
+from tests.rules.values import GROUP, KEY, ago, module_of, rolling, table
 
 
-def revision(number, annotations=None, **rollout):
-    saved = encode(SavedProgress(number, Rollout("", "", **rollout)))
-    meta = Meta(annotations={labels.ROLLOUT_PROGRESS: saved} | (annotations or {}))
-    return Revision(meta, number, rolling(f"gpu:{number}").snapshot)
+def revision(number, passed=None, failure=None, aborted=False):
+    spec = rolling(f"gpu:{number}")
+    finding = Finding(spec.revision_id, GROUP, bool(passed), ago(100 - number), "n")
+    page = Page(
+        () if passed is None else (finding,), failure and Stop(number, "", failure, aborted)
+    )
+    return Revision(Meta(annotations={labels.LEDGER: encode(page)}), number, spec.snapshot)
 
 
 REVISIONS = [
-    revision(1, {labels.PROVEN: "2030-01-01T00:00:00.000000+00:00"}),
-    revision(2, failure=Failure("n", "Unknown symbol")),
-    revision(3, failure=Failure("", "it was aborted"), aborted=True),
+    revision(1, passed=True),
+    revision(2, passed=False, failure=Failure("n", "Unknown symbol")),
+    revision(3, passed=True, failure=Failure("", "it was aborted"), aborted=True),
     revision(4),
     revision(5),
 ]
@@ -47,14 +50,29 @@ def test_each_revision_has_its_change_and_its_outcome():
     assert entries[1].changes == ("moduleLoader.container.containerImage: gpu:1 -> gpu:2",)
 
 
-def test_undo_goes_to_the_named_revision_or_the_last_proven_or_the_one_before():
+def test_undo_goes_to_the_named_revision_or_the_last_proven():
     assert choose(module(REVISIONS), REVISIONS, 2).revision == 2
     assert choose(module(REVISIONS), REVISIONS, 0).revision == 1
-    assert choose(module(REVISIONS[1:]), REVISIONS[1:], 0).revision == 4
     with pytest.raises(click.ClickException, match="no revision 9; it has 1, 2, 3, 4, 5"):
         choose(module(REVISIONS), REVISIONS, 9)
     with pytest.raises(click.ClickException, match="no earlier revision"):
         choose(module(REVISIONS[4:]), REVISIONS[4:], 0)
+
+
+TARGETS = {
+    "its rollout has failed": (REVISIONS[1], "2 .Failed"),
+    "it has failed as nodes were taken back to it": (revision(1, passed=False), "1 .Failed"),
+    "it was aborted": (REVISIONS[2], "3 .Aborted"),
+    "it was never proven": (REVISIONS[3], "4 .Superseded"),
+}
+
+
+@pytest.mark.parametrize(("target", "advice"), table(TARGETS))
+def test_undo_refuses_a_doubtful_target_unless_it_is_named(target, advice):
+    revisions = [target, REVISIONS[4]]
+    with pytest.raises(click.ClickException, match=f"--to-revision can name one of {advice}"):
+        choose(module(revisions), revisions, 0)
+    assert choose(module(revisions), revisions, target.revision) == target
 
 
 def test_undo_replaces_the_revision_whole_and_nothing_else():

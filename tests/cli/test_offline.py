@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from kmm.cli import documents, options, terminal
-from kmm.rules.node.states import State
+from kmm.rules.states import State
 from kmm.sandbox.binaries import program
 from tests.harness import build
 

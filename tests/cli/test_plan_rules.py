@@ -1,5 +1,7 @@
 """What `kmm plan` makes of the manager's plan for one node, and of what is known of an image."""
 
+import json
+
 import pytest
 from msgspec.structs import replace
 
@@ -12,12 +14,22 @@ from kmm.api.nmc import NmcSpec, NmcStatus, NodeModulesConfig
 from kmm.api.rollout import Rollout
 from kmm.cli.plan.images import KnownImages
 from kmm.cli.plan.nodes import change_on, turns
-from kmm.cli.plan.proposal import keeps_pause
-from kmm.rules.rollout.admission import Fleet
+from kmm.cli.plan.proposal import applied_annotations, keeps_pause
+from kmm.rules.rollout.admission import RolloutNodes
 from kmm.rules.rollout.pending import Pending, PendingNodes, Urgency
 from tests.harness import build
 from tests.rules import values
-from tests.rules.values import KEY, READY, module_of, rolling, table, with_loader, with_rollout
+from tests.rules.values import (
+    GROUP,
+    KEY,
+    OTHER_GROUP,
+    READY,
+    module_of,
+    rolling,
+    table,
+    with_loader,
+    with_rollout,
+)
 
 V1, V2 = build.IMAGE, "new:1"
 OLD, VERSIONED = with_loader(), with_loader(version="1")
@@ -105,11 +117,16 @@ def test_the_change_on_a_node_that_has_the_driver(old, new, on, expected):
     assert change.from_image == V1
 
 
-def test_the_canary_is_an_idle_node_and_then_the_zones_follow_each_other():
+@pytest.mark.parametrize(
+    ("group_of_a", "order"),
+    table({"one group": (GROUP, "cdba"), "each group has a canary": (OTHER_GROUP, "cadb")}),
+)
+def test_the_canary_is_an_idle_node_and_then_the_zones_follow_each_other(group_of_a, order):
     zones = {"a": "2", "b": "1", "c": "2", "d": "1"}
-    pending = {name: Pending(Urgency.UPGRADE, zone) for name, zone in zones.items()}
-    fleet = Fleet(pending=PendingNodes(pending), busy={"a", "b"})
-    assert list(turns(Rollout("", ""), fleet)) == ["c", "d", "b", "a"]
+    pending = {name: Pending(Urgency.UPGRADE, zone, canary=True) for name, zone in zones.items()}
+    nodes = RolloutNodes(pending=PendingNodes(pending), busy={"a", "b"})
+    groups = dict.fromkeys(zones, GROUP) | {"a": group_of_a}
+    assert list(turns(Rollout("", ""), nodes, groups)) == list(order)
 
 
 OWNS_PAUSE = {"fieldsV1": {"f:spec": {"f:upgradePolicy": {"f:paused": {}}}}}
@@ -137,6 +154,40 @@ PAUSES = {
 @pytest.mark.parametrize(("document", "metadata", "stays"), table(PAUSES))
 def test_whether_a_pause_outlasts_the_manifest(document, metadata, stays):
     assert keeps_pause(document, metadata) is stays
+
+
+RETRY = labels.ROLLOUT_RETRY
+OWNS_RETRY = {"fieldsV1": {"f:metadata": {"f:annotations": {f"f:{RETRY}": {}}}}}
+RETRIES = {
+    # name: (the manifest's annotations, who has set the stored retry, the retry afterwards)
+    "a manifest's new retry counts": ({RETRY: "new"}, {}, "new"),
+    "one that kmm rollout retry has set stays": (
+        {},
+        {"managedFields": [OWNS_RETRY | {"operation": "Update"}]},
+        "stored",
+    ),
+    "one that the last manifest had goes": (
+        {},
+        {
+            "annotations": {
+                LAST_APPLIED: json.dumps({"metadata": {"annotations": {RETRY: "stored"}}})
+            }
+        },
+        None,
+    ),
+    "also after a server-side apply": (
+        {},
+        {"managedFields": [OWNS_RETRY | {"operation": "Apply"}]},
+        None,
+    ),
+}
+
+
+@pytest.mark.parametrize(("manifest", "metadata", "retry"), table(RETRIES))
+def test_which_annotations_a_manifest_leaves(manifest, metadata, retry):
+    annotations = {RETRY: "stored"} | metadata.get("annotations", {})
+    applied = applied_annotations(manifest, metadata | {"annotations": annotations})
+    assert applied.get(RETRY) == retry
 
 
 PREBUILT, BUILT = ImageSpec("i", "1"), ImageSpec("i", "1", Build(Reference("dockerfile")))

@@ -7,10 +7,11 @@ from kmm.api.images import ImageState
 from kmm.api.preflight import ModuleReference, PreflightSpec
 from kmm.manifests.builder import builder_image
 from kmm.manifests.image_pods import ImageRequest, job_pods
-from kmm.rules.images import image_configs, preflight, tags
+from kmm.rules.images import image_configs, tags
 from kmm.rules.images.dockerfiles import missing_arguments
 from kmm.rules.images.jobs import Stage
 from kmm.rules.images.kernels import ARCHITECTURE_LABEL, unknown_variables
+from kmm.rules.module import preflight
 from kmm.rules.module.resolved import ResolvedModule
 from tests.harness import build
 from tests.images.support import BUILD, SIGN

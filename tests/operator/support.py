@@ -117,12 +117,14 @@ def backdate_reload(cluster, node, name="gpu"):
     Returns None if the node is not reloading, or the manager has just changed it.
     """
     annotation, meta = (
-        labels.node_upgrade(*cluster.key(name)),
+        labels.node_assignment(*cluster.key(name)),
         cluster.get("Node", node)["metadata"],
     )
     record = json.loads(meta.get("annotations", {}).get(annotation, "{}"))
-    if record.get("phase") in ("Reloading", "Verifying") and not record.get("rollingBack"):
-        past = {annotation: json.dumps(record | {"startedAt": LONG_AGO})}
+    upgrade = record.get("upgrade", {})
+    if "startedAt" in upgrade.get("phase", {}) and upgrade["purpose"] != "Rollback":
+        upgrade["phase"]["startedAt"] = LONG_AGO
+        past = {annotation: json.dumps(record)}
         body = {"metadata": {"annotations": past, "resourceVersion": meta["resourceVersion"]}}
         with suppress(ApiError):
             return cluster.patch("Node", node, body)

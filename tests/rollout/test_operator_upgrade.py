@@ -4,12 +4,15 @@ import subprocess
 import time
 from pathlib import Path
 
+import pytest
+
+from kmm import labels
 from tests.harness import build
 from tests.harness.waiting import eventually
 from tests.operator.support import forget, steps, wait_for
 from tests.rollout.driver import Driver
 
-FIRST_RELEASE = "d887c1c"
+STORED_FORMATS = ("d887c1c", "98b96e2")
 
 
 def check_out(commit, folder):
@@ -20,12 +23,13 @@ def check_out(commit, folder):
     subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
 
 
-def test_the_first_releases_modules_and_rollouts_go_on_undisturbed(idle_cluster, tmp_path):
+@pytest.mark.parametrize("commit", STORED_FORMATS)
+def test_an_earlier_releases_modules_and_rollouts_go_on_undisturbed(idle_cluster, tmp_path, commit):
     cluster = idle_cluster
-    check_out(FIRST_RELEASE, tmp_path)
-    first_release = cluster.add_manager()
-    first_release.env["PYTHONPATH"] = str(tmp_path)
-    first_release.start()
+    check_out(commit, tmp_path)
+    earlier = cluster.add_manager()
+    earlier.env["PYTHONPATH"] = str(tmp_path)
+    earlier.start()
 
     def install(name, count, **options):
         nodes = cluster.add_nodes(count, labels={"for": name})
@@ -38,9 +42,12 @@ def test_the_first_releases_modules_and_rollouts_go_on_undisturbed(idle_cluster,
     bare, bare_nodes = install("bare", 1, spec={"moduleLoader": None})
     manual, (shared,) = install("manual", 1, strategy="Manual")
     same_module = build.loader(manual.image("v1"), modprobe={"moduleName": "manual"})
-    cluster.create(build.module("twin", selector={"for": "manual"}, moduleLoader=same_module))
-    for name in ("good", "bad", "bare", "manual", "twin"):
+    for name in ("good", "bad", "bare", "manual"):
         cluster.wait_ready(name)
+    cluster.create(build.module("twin", selector={"for": "manual"}, moduleLoader=same_module))
+    has_twins = commit == "d887c1c"
+    if has_twins:
+        cluster.wait_ready("twin")
 
     held = cluster.faults.plugin_never_ready(good.image("v2"), good_nodes[1].name)
     cluster.faults.device_count(1, bad.image("v2"))
@@ -49,19 +56,22 @@ def test_the_first_releases_modules_and_rollouts_go_on_undisturbed(idle_cluster,
     good.wait_at(good_nodes[1], "Reloading", "StartingPlugin")
     bad.wait_at(bad_nodes[0], "Reloading", "1 of the 2 devices")
     eventually(lambda: good.plugin_starts(good_nodes[1]) == ["v1", "v1"])
-    first_release.stop()
-    assert "hasServed" not in good.read()["status"]["rollout"]
+    earlier.stop()
+    assert "needsCanary" not in good.read()["status"]["rollout"]
     nodes = [*good_nodes, *bad_nodes, *bare_nodes, shared]
     forget(*nodes)
 
     bad.began = time.monotonic()
     cluster.manager.start()
     for driver in (good, bad, bare):
-        eventually(lambda d=driver: d.read()["status"]["rollout"]["observedGeneration"])
-    wait_for(cluster, "Progressing", "SharedDriver", manual.key, name="twin")
+        eventually(lambda d=driver: d.read()["status"]["rollout"]["needsCanary"] is False)
+    rivalry = "SharedDriver" if has_twins else "WaitingForOwner"
+    wait_for(cluster, "Progressing", rivalry, manual.key, name="twin")
     bare.wait_ready()
     cluster.wait_quiet()
     assert [steps(node) for node in nodes] == [[]] * len(nodes)
+    marks = {name for node in cluster.list("Node") for name in node["metadata"]["annotations"]}
+    assert not marks & {form(*good.key) for form in (labels.node_revision, labels.node_upgrade)}
 
     held.lift()
     bad.run_out_of_patience(bad_nodes[0], "1 of the 2 devices")

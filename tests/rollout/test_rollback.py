@@ -49,15 +49,16 @@ def test_fewer_devices_stop_the_rollout_and_the_old_spec_takes_the_fleet_back(cl
     assert [gpu.loads(node) for node in nodes] == [["v1", "v2", "v1"]] * 2 + [["v1"]]
 
 
-def test_a_driver_that_will_not_unload_stays_in_service(cluster, gpu):
-    nodes = cluster.add_nodes(2)
+def test_a_driver_that_will_not_unload_stays_in_service_and_yields_its_place(cluster, gpu):
+    nodes = stuck, _ = cluster.add_nodes(2)
     gpu.install()
-    cluster.faults.fail_unload("Module gpu is in use")
+    cluster.faults.fail_unload("Module gpu is in use", node=stuck.name)
     gpu.release("v2")
-    gpu.expire(nodes[0], "in use")
-    gpu.wait_failed("Module gpu is in use")
-    assert [gpu.loads(node) for node in nodes] == [["v1"], ["v1"]]
-    assert cluster.is_ready(nodes[0], role="dra")
+    gpu.expire(stuck, "in use")
+    gpu.wait_until(nodes, ["v1", "v2"])
+    gpu.wait_condition("Ready", "False", "Deferred", stuck.name, "Module gpu is in use")
+    assert [gpu.loads(node) for node in nodes] == [["v1"], ["v1", "v2"]]
+    assert cluster.is_ready(stuck, role="dra")
 
 
 def test_a_node_that_fails_its_rollback_too_is_untainted_and_recovers_when_it_can(cluster, gpu):

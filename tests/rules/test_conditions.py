@@ -6,7 +6,7 @@ from kmm import labels
 from kmm.api.module import Counts, Module, ModuleSpec, ModuleStatus
 from kmm.rules.module.conditions import conditions
 from kmm.rules.module.resolved import ResolvedModule
-from kmm.rules.node.states import Reason, State
+from kmm.rules.states import Reason, State
 
 MODULE = Module(Meta("gpu", "ns", finalizers=(labels.MODULE_FINALIZER,)), ModuleSpec({}))
 

@@ -8,8 +8,8 @@ from kmm.api.core import ContainerState, ContainerStatus, Pod, PodStatus, Refere
 from kmm.api.worker_report import WorkerReport
 from kmm.rules.node import kernel_state
 from kmm.rules.node.model import ModuleOnNode
-from kmm.rules.node.plan import plan_node
 from kmm.rules.pods import Worker
+from kmm.rules.rollout.snapshot import plan_node
 from tests.harness import build
 from tests.rules.values import loaded, module_of, node, table, with_loader
 

@@ -8,9 +8,9 @@ from kmm import labels
 from kmm.api.core import NodeInfo, NodeStatus, Pod, PodStatus
 from kmm.api.nmc import NmcSpec, NmcStatus, NodeModulesConfig
 from kmm.rules.node.model import ModuleOnNode, StartWorker, StopMode
-from kmm.rules.node.plan import plan_node
-from kmm.rules.node.states import State
 from kmm.rules.pods import Worker
+from kmm.rules.rollout.snapshot import plan_node
+from kmm.rules.states import State
 from tests.harness import build
 from tests.rules.values import (
     KERNEL,

@@ -8,8 +8,8 @@ from informers.resource import Meta
 from kmm import labels
 from kmm.api.core import NodeSpec, Taint
 from kmm.api.revision import Revision
-from kmm.rules.module.summary import NodeResult, result_of
-from kmm.rules.node.states import Reason, State
+from kmm.rules.rollout.summary import NodeResult, result_of
+from kmm.rules.states import Reason, State
 from tests.harness import build
 from tests.rules.values import KEY, module_of, node
 

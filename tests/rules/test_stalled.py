@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from kmm.api.rollout import Failure, Upgrade
 from kmm.rules.module.conditions import Problem, conditions
-from kmm.rules.node.states import Reason, State
+from kmm.rules.states import Reason, State
 from tests.rules.values import entry, rolling, table, with_rollout
 
 MODULE = rolling(progressDeadlineSeconds=600)

@@ -4,12 +4,10 @@ import pytest
 from msgspec.structs import replace
 
 from informers.resource import Key
-from kmm.rules.module.revisions import NodeRevision, RevisionId
 from kmm.rules.node.model import Dependency, ModuleOnNode, Rival
-from kmm.rules.node.states import Reason, State
 from kmm.rules.node.transition import (
     Cause,
-    LeaveToTwin,
+    LeaveToOther,
     Load,
     Postpone,
     Reboot,
@@ -17,14 +15,14 @@ from kmm.rules.node.transition import (
     Unload,
     plan_transition,
 )
-from kmm.rules.rollout.records import NodeUpgrade, Phase
-from tests.rules.values import entry, node, table, with_loader
+from kmm.rules.states import Reason, State
+from tests.rules.values import entry, node, reloading, table, upgrading, with_loader
 
 V1, V2 = entry(with_loader(image="gpu:1")), entry(with_loader(image="gpu:2"))
 STUCK = replace(V1, keep_loaded=True)
 OTHER = Key("ns", "other")
-RELOADING = NodeUpgrade(Phase.RELOADING, RevisionId(), NodeRevision(), "")
-TWIN = Rival(OTHER, "the kernel module gpu", is_twin=True)
+RELOADING = upgrading(reloading(1))
+SHARER = Rival(OTHER, "the kernel module gpu", shares=True)
 UNDER_PRESSURE = Postpone(Reason(State.NODE_PRESSURE, "no worker can run under DiskPressure"))
 
 
@@ -50,15 +48,15 @@ TRANSITIONS = {
     "but not for a dependency that has only lost its label": (V1, V1, True, needs(True), Stay()),
     "a driver that cannot unload outlasts its deletion": (STUCK, None, True, {}, Stay()),
     "and an edit": (STUCK, V2, True, {}, Stay()),
-    "until a rollout reboots the node": (STUCK, V2, True, {"upgrade": RELOADING}, Reboot(STUCK)),
+    "until a rollout reboots the node": (STUCK, V2, True, {"assignment": RELOADING}, Reboot(STUCK)),
     "what another Module serves from is left to it": (
         V1,
         None,
         True,
-        {"rival": TWIN},
-        LeaveToTwin(),
+        {"rival": SHARER},
+        LeaveToOther(),
     ),
-    "and is not replaced under it": (V1, V2, True, {"rival": TWIN}, Stay()),
+    "and is not replaced under it": (V1, V2, True, {"rival": SHARER}, Stay()),
     "nothing stops while no unloader could run": (
         V1,
         V2,

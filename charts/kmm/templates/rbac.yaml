@@ -70,7 +70,7 @@ rules:
     verbs: [get, list, watch]
   - apiGroups: [resource.k8s.io]
     resources: [resourceslices]
-    verbs: [list, delete]
+    verbs: [list, watch, delete]
   - apiGroups: [authentication.k8s.io]
     resources: [tokenreviews]
     verbs: [create]

@@ -16,7 +16,7 @@ from kmm.cli.plan.forecast import Forecast
 from kmm.cli.plan.model import Action, Fate, ModulePlan, NodeChange, Presence
 from kmm.cli.target import Target
 from kmm.cli.terminal import dump, show, styled, table, warn
-from kmm.rules.node.states import State
+from kmm.rules.states import State
 
 EXIT_OBSTACLES = 3
 EXIT_CHANGES = 4

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from controllers.rollout.observe import observe
 from controllers.rollout.plan import plan_rollout
 from controllers.state.caches import Caches
+from controllers.state.earlier_formats import migrate_revision
 from controllers.state.live import nodes_requesting
 from controllers.state.results import NodeResults
 from informers.client import Client
@@ -27,10 +28,12 @@ from kmm.cli.plan.model import Action, Fate, ModulePlan, NodeChange
 from kmm.cli.target import unless_forbidden
 from kmm.rules.images.kernels import unknown_variables
 from kmm.rules.module.conditions import Problem, of_module
-from kmm.rules.node.snapshot import NodeSnapshot
-from kmm.rules.node.states import Reason, State
+from kmm.rules.module.ledger import group_of
+from kmm.rules.node.assignment import Purpose
 from kmm.rules.rollout import admission, windows
 from kmm.rules.rollout.removals import SETTLING
+from kmm.rules.rollout.snapshot import NodeSnapshot
+from kmm.rules.states import Reason, State
 from kmm.rules.text import join_first
 
 _PARALLEL_READS = 8
@@ -106,9 +109,10 @@ class Forecast:
         if names := module.policy.resource_names:
             with unless_forbidden():
                 requesting = nodes_requesting(self.client, names)
-        fleet = observe(self.unguarded, NodeResults(self.unguarded), module, requesting).fleet
-        order = {name: n for n, name in enumerate(nodes.turns(module.rollout, fleet), 1)}
-        return order, admission.max_unavailable(module.policy, fleet.total)
+        seen = observe(self.unguarded, NodeResults(self.unguarded), module, requesting).in_rollout
+        groups = {node.metadata.name: group_of(node) for node in self.present.nodes.all()}
+        order = {name: n for n, name in enumerate(nodes.turns(module.rollout, seen, groups), 1)}
+        return order, admission.max_unavailable(module.policy, seen.total)
 
     def _rollout_problems(self, key: Key) -> list[Problem]:
         """Return the failures that the Module and its rollout would report at once."""
@@ -128,13 +132,16 @@ class Forecast:
         if change.action is Action.NONE:
             return change
         module, turn = self.applied.resolve(key), order.get(change.node)
-        guard = self.applied.snapshot(after.node).plan(key).held
+        decision = self.applied.snapshot(after.node).plan(key).decision
+        guard = decision.reason.state if decision.reason else None
+        # A take-back waits for no pause, and only a failure or an abort brings one about.
+        is_forward = turn and not (decision.turn and decision.turn.purpose is Purpose.TAKE_BACK)
         change = replace(change, turn=turn)
         if guard is State.REMOVAL_HELD and any(each.reason == guard for each in problems):
             return nodes.held(change, Reason(guard, "until `kmm rollout approve`"))
-        if guard is State.PAUSED or (turn and module.paused):
+        if guard is State.PAUSED or (is_forward and module.paused):
             return nodes.held(change, Reason(State.PAUSED, "until `kmm rollout resume`"))
-        if turn and module.rollout and module.rollout.failure and not module.rollout.aborted:
+        if is_forward and module.stopped:
             return replace(change, held_by="RolloutFailed", detail="until `kmm rollout retry`")
         return change
 
@@ -173,7 +180,8 @@ class Forecast:
         module, drivers = self.unguarded.resolve(key), list[ImageSpec]()
         for snapshot in snapshots:
             goal = nodes.goal_of(snapshot, key)
-            image = module.image_of(goal.entry, snapshot.node) if goal and goal.entry else None
+            entry = module.entry(goal) if goal else None
+            image = module.image_of(entry, snapshot.node) if entry else None
             drivers += [image] if image and image not in drivers else []
         others = plugin_images([module.snapshot])
         if module.rolling and module.policy.health_check:
@@ -193,7 +201,7 @@ class Forecast:
             yield f"the driver or its plugin is taken from {join_first(losing)}"
         if module.frozen:
             yield "the plan is incomplete, since this release's manager has not seen the Module yet"
-        for revision in self.present.revisions_of[key]:
+        for revision in map(migrate_revision, self.present.revisions_of[key]):
             outcome, detail = outcome_of(before, revision)
             if revision.data == module.snapshot != before.snapshot and outcome is Outcome.FAILED:
                 yield f"this is revision {revision.revision}, which has failed before: {detail}"

@@ -1,6 +1,7 @@
 """Reads the manager's plan for a node as the change that the node ends up with. Pure."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import replace as copy_with
 
 from msgspec.structs import replace
 
@@ -9,12 +10,14 @@ from informers.resource import Key
 from kmm.api.nmc import Entry
 from kmm.api.rollout import Rollout
 from kmm.cli.plan.model import Action, NodeChange
+from kmm.rules.module.ledger import Group
 from kmm.rules.module.resolved import ResolvedModule
-from kmm.rules.module.revisions import NodeRevision, RevisionId, same_driver
-from kmm.rules.node.snapshot import NodeSnapshot
-from kmm.rules.node.states import Reason, State
+from kmm.rules.module.revisions import NOTHING, NodeRevision, RevisionId, same_driver
 from kmm.rules.rollout import admission
-from kmm.rules.rollout.admission import Fleet
+from kmm.rules.rollout.admission import RolloutNodes
+from kmm.rules.rollout.pending import PendingNodes, Urgency
+from kmm.rules.rollout.snapshot import NodeSnapshot
+from kmm.rules.states import Reason, State
 
 _HOLDING_STATES = {
     *(State.TAINTED, State.OPTED_OUT, State.SKIPPED, State.DEFERRED, State.NODE_DOWN),
@@ -28,30 +31,30 @@ def running(snapshot: NodeSnapshot, key: Key) -> NodeRevision:
     """Return the kernel module and the plugin that a node has."""
     module, plan, plugin = snapshot.resolve(key), snapshot.plan(key), None
     if snapshot.view(key).plugins:
-        selected = module.plugin_sets.selected_by(snapshot.node.metadata.labels, None)
-        plugin = selected or (plan.revision.id if plan.revision else module.revision_id).plugin
-    return NodeRevision(RevisionId(plugin=plugin), plan.loaded)
+        selected = module.plugin_sets.selected_by(snapshot.node.metadata.labels)
+        plugin = selected or plan.revision.id.plugin
+    if loaded := plan.loaded:
+        return NodeRevision(RevisionId(loaded.revision, plugin), loaded.config, loaded.version)
+    return NodeRevision(RevisionId(plugin=plugin))
 
 
 def goal_of(snapshot: NodeSnapshot, key: Key) -> NodeRevision | None:
     """Return what the node is to have in the end. None means that its kernel has no mapping."""
-    module, plan = snapshot.resolve(key), snapshot.plan(key)
+    plan, spec = snapshot.plan(key), snapshot.resolve(key).current(snapshot.node)
     if plan.turn:
         return plan.turn.goal
-    if not (plan.selected or plan.awaits_dependency):
-        return NodeRevision()
-    current = module.current(snapshot.node)
-    if not current.is_mapped:
-        return None
-    loses_it = plan.loaded and not plan.wanted and current.entry and not module.rolling
-    return NodeRevision() if loses_it else current
+    loses_it = plan.loaded and plan.decision.assignment is None
+    if loses_it or not (plan.selected or plan.awaits_dependency):
+        return NOTHING
+    # Without a turn, the node is assigned the spec or says what keeps it from that.
+    return spec if spec.is_mapped else None
 
 
 def change_on(before: NodeSnapshot, after: NodeSnapshot, key: Key) -> NodeChange:
     """`after` is the node under the new spec, less its pause and its maxRemovals."""
     module, plan, node = after.resolve(key), after.plan(key), after.node
     has, goal = running(before, key), goal_of(after, key)
-    change = NodeChange(node.metadata.name, node.kernel, Action.NONE, _image(has.entry))
+    change = NodeChange(node.metadata.name, node.kernel, Action.NONE, _image(has))
     if goal is None:
         return held(change, Reason(State.NO_KERNEL_MAPPING, "it keeps what it has"))
     action = _action(module, has, goal)
@@ -59,7 +62,7 @@ def change_on(before: NodeSnapshot, after: NodeSnapshot, key: Key) -> NodeChange
         action = Action.WITHDRAW
     if action is Action.NONE and has.id.plugin and _template_changes(before.resolve(key), module):
         action = Action.RESTART_PLUGIN
-    change = replace(change, action=action, to_image=_image(goal.entry))
+    change = replace(change, action=action, to_image=_image(goal))
     if action is Action.NONE:
         return change
     if action in (Action.RELOAD, Action.REBOOT, Action.UNLOAD):
@@ -71,7 +74,7 @@ def change_on(before: NodeSnapshot, after: NodeSnapshot, key: Key) -> NodeChange
         return held(change, plan.reason)
     if action is Action.LOAD and plan.turn and plan.wanted:
         return replace(change, detail=f"until its turn it gets {_image(plan.wanted)}")
-    if (upgrade := after.view(key).upgrade) and upgrade.reloading:
+    if after.view(key).reloading:
         return replace(change, detail="it is in the middle of an upgrade")
     return replace(change, detail=plan.detail) if action is Action.WITHDRAW else change
 
@@ -80,20 +83,27 @@ def held(change: NodeChange, reason: Reason) -> NodeChange:
     return replace(change, held_by=reason.state, detail=reason.detail)
 
 
-def turns(rollout: Rollout, fleet: Fleet) -> Iterator[str]:
+def turns(rollout: Rollout, nodes: RolloutNodes, groups: Mapping[str, Group]) -> Iterator[str]:
     """Yield the pending nodes in the order in which the rollout would admit them."""
-    canary = None if rollout.canary_passed else next(admission.queue(rollout, fleet), None)
-    yield from [canary] if canary else []
-    rest = admission.queue(replace(rollout, canary_passed=True), fleet)
-    yield from (name for name in rest if name != canary)
+    canaries: dict[Group, str] = {}
+    for name in admission.queue(rollout, nodes):
+        if nodes.pending[name].canary:
+            canaries.setdefault(groups[name], name)
+    yield from canaries.values()
+    once_proven = {
+        name: each._replace(canary=False, urgency=min(each.urgency, Urgency.UPGRADE))
+        for name, each in nodes.pending.items()
+        if name not in canaries.values()
+    }
+    yield from admission.queue(rollout, copy_with(nodes, pending=PendingNodes(once_proven)))
 
 
 def _action(module: ResolvedModule, has: NodeRevision, goal: NodeRevision) -> Action:
-    if has.entry is None and goal.entry:
+    if has.config is None and goal.config:
         return Action.LOAD
-    if has.entry and goal.entry is None:
+    if has.config and goal.config is None:
         return Action.UNLOAD
-    if not same_driver(has.entry, goal.entry):
+    if not same_driver(has, goal):
         reboots = module.rolling and module.policy.reload == "Reboot"
         return Action.REBOOT if reboots else Action.RELOAD
     if has.id.plugin == goal.id.plugin:
@@ -111,5 +121,5 @@ def _template_changes(before: ResolvedModule, after: ResolvedModule) -> bool:
     return old != new
 
 
-def _image(entry: Entry | None) -> str:
-    return entry.config.container_image if entry else ""
+def _image(driver: Entry | NodeRevision) -> str:
+    return driver.config.container_image if driver.config else ""

@@ -9,6 +9,7 @@ import msgspec
 from msgspec.structs import replace
 
 from controllers.state.caches import Caches
+from controllers.state.earlier_formats import migrate_revision
 from informers.cache import Cache
 from informers.client import JSON_PATCH, Client
 from informers.resource import Key, Meta
@@ -20,12 +21,24 @@ from kmm.api.revision import Revision
 from kmm.cli.target import unless_forbidden
 from kmm.cli.terminal import plain, warn
 from kmm.manifests.image_pods import DOCKERFILE_KEY
+from kmm.rules.module.ledger import page_of
 from kmm.rules.module.resolved import resolve_module
 from kmm.rules.module.revisions import snapshot_of
+from kmm.rules.node.assignment import assignment_of
 from kmm.rules.rollout import outcome
 
 _LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
-_COPIED = ("modules", "nodes", "nmcs", "mics", "pods", "daemon_sets", "revisions", "claims")
+_COPIED = (
+    "modules",
+    "nodes",
+    "nmcs",
+    "mics",
+    "pods",
+    "daemon_sets",
+    "revisions",
+    "claims",
+    "slices",
+)
 
 
 def as_stored(
@@ -42,21 +55,32 @@ def as_stored(
     if stored.spec.upgrade_policy.paused and keeps_pause(document, current["metadata"]):
         spec = replace(spec, upgrade_policy=replace(spec.upgrade_policy, paused=True))
     _dry_run(client, replace(module, spec=spec), stored)
-    meta = replace(stored.metadata, generation=stored.metadata.generation + (spec != stored.spec))
+    generation = stored.metadata.generation + (spec != stored.spec)
+    annotations = applied_annotations(module.metadata.annotations, current["metadata"])
+    meta = replace(stored.metadata, generation=generation, annotations=annotations)
     return Module(meta, spec, stored.status)
+
+
+def applied_annotations(manifest: dict[str, str], metadata: Json) -> dict[str, str]:
+    """Annotations retry, abort and approve. Applying removes those that the last manifest had."""
+    have = metadata.get("annotations", {})
+    kept = {
+        k: v for k, v in have.items() if not _was_applied(metadata, "metadata", "annotations", k)
+    }
+    return kept | manifest
 
 
 def keeps_pause(document: Json, metadata: Json) -> bool:
     """Applying a manifest leaves a field alone that neither it nor its predecessor names."""
+    paused = ("spec", "upgradePolicy", "paused")
+    return not (_has(document, *paused) or _was_applied(metadata, *paused))
+
+
+def _was_applied(metadata: Json, *path: str) -> bool:
     last_applied = msgspec.json.decode(metadata.get("annotations", {}).get(_LAST_APPLIED, "{}"))
-    applied_on_server = (e for e in metadata.get("managedFields", ()) if e["operation"] == "Apply")
-    return not (
-        any(_has(each, "spec", "upgradePolicy", "paused") for each in (document, last_applied))
-        or any(
-            _has(each, "fieldsV1", "f:spec", "f:upgradePolicy", "f:paused")
-            for each in applied_on_server
-        )
-    )
+    on_server = (e for e in metadata.get("managedFields", ()) if e["operation"] == "Apply")
+    fields = [f"f:{name}" for name in path]
+    return _has(last_applied, *path) or any(_has(e, "fieldsV1", *fields) for e in on_server)
 
 
 def edited_dockerfiles(client: Client, dockerfiles: Mapping[Key, str]) -> Iterator[Key]:
@@ -82,14 +106,19 @@ def caches_with(client: Client, present: Caches, modules: Sequence[Module]) -> C
     caches = Caches(Cache(client))
     added: dict[str, list[Any]] = {name: [] for name in _COPIED}
     for module in modules:
-        key, history = module.metadata.key, present.revisions_of[module.metadata.key]
+        key, history = (
+            module.metadata.key,
+            [*map(migrate_revision, present.revisions_of[module.metadata.key])],
+        )
         revision = _recorded(module, history)
         others = [each for each in history if each.data != revision.data]
         resolved = resolve_module(key, module, [*others, revision])
         rollout = None
         if resolved.rolling:
-            rollout = outcome.resumed(resolved, revision)
-            rollout = outcome.concluded(resolved, rollout, {}, outcome.Health())
+            marked = {n.metadata.name: assignment_of(n, key) for n in present.nodes_in_rollout[key]}
+            assignments = {name: each for name, each in marked.items() if each}
+            rollout = outcome.resumed(resolved, page_of(revision).stop, revision.revision)
+            rollout = outcome.concluded(resolved, rollout, assignments, outcome.Evidence())
         meta = replace(module.metadata, finalizers=(labels.MODULE_FINALIZER,))
         added["modules"].append(Module(meta, module.spec, replace(module.status, rollout=rollout)))
         added["revisions"].append(revision)

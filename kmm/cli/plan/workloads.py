@@ -9,8 +9,8 @@ from informers.resource import Key
 from informers.transport import ApiError
 from kmm.api.core import PODS, Node, Pod
 from kmm.cli.plan.model import AffectedPod, Fate
-from kmm.rules.node.snapshot import NodeSnapshot
 from kmm.rules.rollout import drain, node_upgrade
+from kmm.rules.rollout.snapshot import NodeSnapshot
 
 
 def drained(client: Client, caches: Caches, key: Key, node: Node) -> Iterator[AffectedPod]:

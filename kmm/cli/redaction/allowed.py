@@ -30,6 +30,7 @@ OBJECTS = _words("""
     moduleLoader devicePlugin dra deviceClasses upgradePolicy healthCheck rollout
     kernelMappings fallbackKernelMappings modprobe args rawArgs build sign
     modules nodes config images imagesStates earlierImages devices basic allocation opaque
+    heldRemoval
 """)
 """Fields with a schema that we know, whose own fields are judged one by one."""
 
@@ -44,7 +45,7 @@ STRINGS = _words("""
     inTreeModulesToRemove inTreeModuleToRemove unloadFrom firmwareFolder startupTaint unsignedTags
     driver driverName draDriver device extendedResourceName resourceNames resourceClaimTemplateName
     strategy maxUnavailable maxRemovals drain reload topologyKey
-    revision pluginRevision lastGoodRevision attempt canary plugin role workerImage
+    revision pluginRevision lastGoodRevision attempt canary lostCanaries plugin role workerImage
     verificationStatus verificationStage healthProbeBindAddress
 """)
 """Fields whose strings are names, or come from a fixed set."""
@@ -77,6 +78,7 @@ DISTINCT_REASONS = _words("""
     WaitingForVersionLabel WaitingForDependency WaitingForImage WaitingForHolders
     WaitingForDependents WaitingForTaint WaitingForTurn WaitingForReboot WaitingForOwner
     WaitingForWindow SharedDriver NodeDown NodePressure StartingPlugin StoppingPlugin RemovalHeld
+    RevisionLost
 """)
 """Those of the REASONS that count inside a message too, as no other program would print them."""
 

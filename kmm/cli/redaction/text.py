@@ -10,8 +10,8 @@ from collections.abc import Iterable, Iterator, Set
 from functools import cache
 
 from kmm.cli.redaction import allowed
-from kmm.rules.node.states import State
 from kmm.rules.secrets import HIDDEN, SHORTEST_PART, WINDOW, hide_spans, shared_spans, windows
+from kmm.rules.states import State
 
 _QUOTING_REASONS = "RolloutFailed|RollingOut|RollingBack|ProgressDeadlineExceeded|Deferred"
 _LEAD_IN = re.compile(

@@ -8,11 +8,10 @@ from informers.resource import Key
 from informers.writes import Patch, ReplaceFields, Request
 from kmm import labels
 from kmm.api.images import MICS, ImageSpec, ImageState, MicSpec, ModuleImagesConfig
-from kmm.api.module import ModuleSpec
+from kmm.api.module import Module, ModuleSpec
 from kmm.api.preflight import PREFLIGHTS
 from kmm.rules.images import tags, unsigned_tags
 from kmm.rules.images.kernels import resolve
-from kmm.rules.module.resolved import ResolvedModule
 
 MAX_EARLIER_IMAGES = 50
 
@@ -37,13 +36,13 @@ def config(spec: ModuleSpec, images: Iterable[ImageSpec], *, push: bool = True) 
     )
 
 
-def for_kernel(module: ResolvedModule, kernel: str, architecture: str = "") -> ImageSpec | None:
+def for_kernel(module: Module, kernel: str, architecture: str = "") -> ImageSpec | None:
     loader = module.spec.module_loader
-    resolved = loader and resolve(module.key, loader.container, kernel, architecture)
+    resolved = loader and resolve(module.metadata.key, loader.container, kernel, architecture)
     return resolved.image if resolved else None
 
 
-def for_nodes(module: ResolvedModule, needed: Iterable[ImageSpec]) -> MicSpec:
+def for_nodes(module: Module, needed: Iterable[ImageSpec]) -> MicSpec:
     """An image that an earlier revision shares with the spec is made as the spec says."""
 
     def up_to_date(image: ImageSpec) -> ImageSpec:
@@ -59,7 +58,7 @@ def made_elsewhere(spec: MicSpec) -> MicSpec:
 
 
 def update_spec(config: ModuleImagesConfig, spec: MicSpec) -> list[Request]:
-    if is_up_to_date(config, spec):
+    if equivalent(config.spec, spec):
         return []
     status: dict[str, object] = {}
     # This comes first, because afterwards nothing tells that an image was built unsigned.
@@ -84,14 +83,6 @@ def equivalent(one: MicSpec, other: MicSpec) -> bool:
         and all(image in other.images for image in one.images)
         and all(image in one.images for image in other.images)
     )
-
-
-def is_up_to_date(mic: ModuleImagesConfig, wanted: MicSpec) -> bool:
-    """A config from before images had an architecture needs none while all its images exist."""
-    existing = {state.image for state in mic.status.images_states if state.status == "Exists"}
-    if all(image.image in existing and not image.architecture for image in mic.spec.images):
-        wanted = replace(wanted, images=tuple(replace(i, architecture="") for i in wanted.images))
-    return equivalent(mic.spec, wanted)
 
 
 def by_name(spec: MicSpec, states: Iterable[ImageState] = ()) -> dict[str, ImageSpec]:

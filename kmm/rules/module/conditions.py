@@ -14,14 +14,15 @@ from kmm.api.module import Condition, Module
 from kmm.api.rollout import Failure
 from kmm.rules.images.kernels import unknown_variables
 from kmm.rules.module.resolved import ResolvedModule
-from kmm.rules.node.states import Reason, State
-from kmm.rules.rollout.health_check import CHECK_FAILED
+from kmm.rules.states import Reason, State
 from kmm.rules.text import join_first, printable, truncate
 
 MAX_PROBLEMS = 8
 MAX_DETAILS = 3
 MAX_MESSAGE = 8000
 BUILD_OUTPUT_OMITTED = "an image could not be made; `kmm status` has the cause"
+CHECK_FAILED = "its health check failed"
+CANARIES_LOST = "two canaries in a row went down with the new revision, and were then removed"
 NOTHING_UPGRADING = "no node is upgrading"
 _ORDER = {state: rank for rank, state in enumerate(State)}
 _DEADLINE_EXCEEDED = "ProgressDeadlineExceeded"
@@ -69,6 +70,8 @@ def of_module(module: ResolvedModule) -> list[Problem]:
         return found
     if rollout.aborted:
         message = "nodes that have this revision are taken back to the proven one"
+        if rollout.failure and rollout.failure.take_back:
+            message = describe_failure(rollout.failure)
         found.append(Problem("RolloutAborted", message, failed=True))
     elif failure := rollout.failure:
         found.append(Problem("RolloutFailed", describe_failure(failure), failed=True))
@@ -80,8 +83,12 @@ def of_module(module: ResolvedModule) -> list[Problem]:
 
 
 def describe_failure(failure: Failure) -> str:
+    if failure.message.startswith(CANARIES_LOST):
+        return failure.message
     checked = failure.message.startswith(CHECK_FAILED)
     what = "is rolled back" if checked else "missed its deadline and is rolled back"
+    if failure.take_back:
+        what = "failed with the earlier revision, so it keeps this one and no more are taken back"
     return f"{failure.node} {what}: {failure.message}"
 
 

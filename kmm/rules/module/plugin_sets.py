@@ -8,6 +8,8 @@ that one selects the version followed by the plugin's hash.
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from informers.resource import Key
 from kmm import labels
 from kmm.api.core import DaemonSet, Pod
@@ -59,6 +61,20 @@ class PluginSets:
     def running(self, plugin: PluginRevision | None) -> DaemonSet | None:
         return next((each for each, runs in self._oldest_first if runs and runs == plugin), None)
 
+    def spec_of(self, plugin: PluginRevision) -> Snapshot | None:
+        """Return a plugin's spec. A lost one is found again if an edit changed only the version."""
+        if plugin in self.stored:
+            return self.stored[plugin]
+        versioned = (
+            replace(each, container=replace(each.container, version=plugin.version))
+            for each in self.stored.values()
+        )
+        return next((each for each in versioned if id_of(each).plugin == plugin), None)
+
+    def is_lost(self, plugin: PluginRevision | None) -> bool:
+        """Whether a plugin has no DaemonSet, and no spec to make one from."""
+        return plugin is not None and not (self.running(plugin) or self.spec_of(plugin))
+
     def slot_for_revision(self, plugin: PluginRevision) -> Slot:
         """Under Rolling: return the slot of the DaemonSet that runs, or will run, the plugin."""
         if existing := self.running(plugin):
@@ -84,19 +100,19 @@ class PluginSets:
         candidates.sort(key=lambda each: (each[0].schedule != kept, each[1] != spec_plugin))
         return candidates[0][0] if candidates else Slot(role, version)
 
-    def selected_by(self, have: dict[str, str], version: str | None) -> PluginRevision | None:
-        """Return the plugin that a node's labels pick or, while it has none, that of a version."""
-        schedule = have.get(labels.version_schedule_pod(*self.module), "")
-        candidates = [
-            (pods.runs_on(each, have), pods.version_of(each.metadata) == schedule, runs)
-            for each, runs in self._oldest_first
-            if runs and version in (None, runs.version)
-        ]
-        return max(candidates, key=lambda each: each[:2])[2] if candidates else None
+    def selected_by(self, have: dict[str, str]) -> PluginRevision | None:
+        """Return the plugin that a node's labels start."""
+        return next((runs for each, runs in self._oldest_first if pods.runs_on(each, have)), None)
+
+    def of_version(self, version: str, schedule: str) -> PluginRevision | None:
+        """Return the plugin of a version's DaemonSet. Of several, that with the schedule wins."""
+        found = [(each, runs) for each, runs in self._oldest_first if runs]
+        found.sort(key=lambda each: pods.version_of(each[0].metadata) != schedule)
+        return next((runs for _, runs in found if runs.version == version), None)
 
     def dra_driver(self, plugin: PluginRevision | None) -> str:
         """Return the name under which a plugin registers, if it is a DRA driver."""
-        if plugin and (snapshot := self.stored.get(plugin)):
+        if plugin and (snapshot := self.spec_of(plugin)):
             return snapshot.dra.driver_name if snapshot.dra else ""
         existing = self.running(plugin)
         annotations = existing.spec.template.metadata.annotations if existing else {}

@@ -17,8 +17,6 @@ from kmm.rules import pods
 from kmm.rules.module.plugin_sets import Slot, seniority, slot_of
 from kmm.rules.module.resolved import ResolvedModule
 from kmm.rules.module.revisions import PluginRevision, id_of, version_run_by
-from kmm.rules.node.model import NodePlan
-from kmm.rules.node.states import State
 
 DEFAULT_HEALTH_PORT = 51515
 
@@ -71,13 +69,13 @@ def _for_revisions(
 ) -> tuple[list[NeededSet], set[Slot]]:
     """Under Rolling, each revision has its DaemonSet, so a new Pod gets its node's plugin."""
     sets = module.plugin_sets
-    stored = (id_of(each).plugin for each in (module.snapshot, *module.proven[:1]))
-    plugins = [each for each in {*stored, *in_use.plugins} if each and each.role == role]
+    named = {module.revision_id.plugin, *in_use.plugins}
+    plugins = [each for each in named if each and each.role == role]
     slots = {each: sets.slot_for_revision(each) for each in plugins}
     needed = [
-        NeededSet(sets.stored[plugin], slot.schedule, have.get(slot))
+        NeededSet(snapshot, slot.schedule, have.get(slot))
         for plugin, slot in sorted(slots.items(), key=lambda each: each[1].schedule)
-        if plugin in sets.stored
+        if (snapshot := sets.spec_of(plugin))
     ]
     return needed, set(slots.values())
 
@@ -112,7 +110,7 @@ def _has_plugin(snapshot: Snapshot, role: labels.Role | None, version: str) -> b
 def identify(
     module: ResolvedModule, daemon_set: DaemonSet, was_made_from: Callable[[Snapshot], bool]
 ) -> PluginRevision:
-    """Work out which revision a DaemonSet of an earlier release, or of the Go operator, runs."""
+    """Work out which revision a DaemonSet runs that does not say so."""
     role, version = slot_of(daemon_set)
     assert role is not None
     candidates = [s for s in (module.snapshot, *module.snapshots) if _has_plugin(s, role, version)]
@@ -154,7 +152,7 @@ def is_idle(
 
     `in_use` says that some node keeps a DRA driver for the users of its devices.
     """
-    if not _follows_our_labels(daemon_set):
+    if not follows_our_labels(daemon_set):
         return not in_use
     # A DaemonSet leaves its Pod on a deleted node to the Pod collector, which takes a minute.
     places = {"", *(node.metadata.name for node in nodes)}
@@ -164,35 +162,7 @@ def is_idle(
     return not any(pods.runs_on(daemon_set, node.metadata.labels) for node in nodes)
 
 
-def unprepared(
-    module: ResolvedModule,
-    needed: NeededSet,
-    selector: dict[str, str],
-    nodes: Iterable[Node],
-    plan_on: Callable[[Node], NodePlan],
-) -> list[str]:
-    """Name the nodes on which a new node selector would stop or start a Pod out of turn."""
-    existing = needed.existing
-    if existing and existing.spec.template.spec.node_selector == selector:
-        return []
-
-    def out_of_turn(node: Node) -> bool:
-        have = node.metadata.labels
-        selected = pods.selects(selector, module.key, needed.schedule, have)
-        running = existing is not None and pods.runs_on(existing, have)
-        if selected == running:
-            return False
-        if running and existing and _follows_our_labels(existing):
-            return True  # Its labels will either stop the Pod, once that is safe, or keep it.
-        plan = plan_on(node)
-        planned = {k: v for k, v in (have | plan.labels).items() if v is not None}
-        in_use = running and plan.state is State.WAITING_FOR_HOLDERS
-        return in_use or pods.selects(selector, module.key, needed.schedule, planned) != selected
-
-    return [node.metadata.name for node in nodes if out_of_turn(node)]
-
-
-def _follows_our_labels(daemon_set: DaemonSet) -> bool:
+def follows_our_labels(daemon_set: DaemonSet) -> bool:
     """The Go operator's DaemonSet for a Module without a loader does not."""
     module, role = pods.module_of(daemon_set.metadata), pods.role_of(daemon_set.metadata)
     selector = daemon_set.spec.template.spec.node_selector

@@ -9,21 +9,21 @@ from msgspec.structs import replace
 
 from informers.resource import Key, Meta
 from kmm import labels
-from kmm.api.core import DaemonSet, Node
+from kmm.api.core import DaemonSet, Node, Toleration
 from kmm.api.images import ImageSpec, ImageState
 from kmm.api.module import Module, ModuleSpec
 from kmm.api.nmc import Entry
 from kmm.api.revision import Revision, Snapshot
 from kmm.api.rollout import Rollout, Upgrade, UpgradePolicy
 from kmm.rules import names, pods, taints
-from kmm.rules.images.kernels import ARCHITECTURE_LABEL, Resolved, resolve
+from kmm.rules.images.kernels import Resolved, architecture_of, resolve
 from kmm.rules.lazy import lazy
+from kmm.rules.module.ledger import Finding, Group, Ledger, group_of, newest_first, page_of
 from kmm.rules.module.plugin_sets import PluginSets
 from kmm.rules.module.revisions import (
     NodeRevision,
     RevisionId,
     id_of,
-    only_maps_other_kernels,
     same_driver,
     snapshot_of,
 )
@@ -45,14 +45,14 @@ class ResolvedModule:
     """Its stored revisions, newest first."""
     daemon_sets: tuple[DaemonSet, ...] = ()
     images: tuple[ImageState, ...] = ()
-    proven: tuple[Snapshot, ...] = ()
-    """The stored revisions that have passed a canary or served healthily, latest proof first."""
+    findings: tuple[Finding, ...] = ()
+    """The ledger's, newest first."""
     unreadable: tuple[str, ...] = ()
     """A message for each of its ControllerRevisions and DaemonSets that cannot be decoded."""
     _by_kernel: dict[tuple[str, str, str], Resolved | None] = field(
         default_factory=dict, compare=False, init=False
     )
-    _entries: dict[tuple[str, str, str], Entry | None] = field(
+    _revisions: dict[tuple[RevisionId, Group], NodeRevision] = field(
         default_factory=dict, compare=False, init=False
     )
 
@@ -85,12 +85,25 @@ class ResolvedModule:
         return id_of(self.snapshot)
 
     @lazy
-    def proven_ids(self) -> tuple[RevisionId, ...]:
-        return tuple(map(id_of, self.proven))
+    def stored(self) -> dict[RevisionId, Snapshot]:
+        """The specs that are known, newest first."""
+        found: dict[RevisionId, Snapshot] = {}
+        for each in (self.snapshot, *self.snapshots):
+            found.setdefault(id_of(each), each)
+        return found
 
-    @property
-    def is_proven(self) -> bool:
-        return self.revision_id in self.proven_ids
+    @lazy
+    def ledger(self) -> Ledger:
+        return Ledger(list(self.stored), self.findings, self.revision)
+
+    @lazy
+    def ledger_to_go_by(self) -> Ledger:
+        """After an abort, the spec's passes do not count, unless there is no way back."""
+        rollout = self.rollout
+        goes_back = rollout and rollout.aborted and rollout.failure
+        if goes_back and not goes_back.take_back:
+            return self.ledger.without(self.revision_id)
+        return self.ledger
 
     @lazy
     def plugin_sets(self) -> PluginSets:
@@ -104,7 +117,7 @@ class ResolvedModule:
         return bool(
             self.problems
             or labels.MODULE_FINALIZER not in self.module.metadata.finalizers
-            or self.snapshot not in self.snapshots
+            or self.snapshots[:1] != (self.snapshot,)
             or (self.rolling and self.plugin_sets.unidentified)
         )
 
@@ -117,8 +130,7 @@ class ResolvedModule:
     @lazy
     def node_key(self) -> Hashable:
         """Changes when every node must be planned again, and not only the upgrading ones."""
-        proven = self.proven_ids if self.rolling else ()
-        return self.spec_key, proven, self.progress
+        return self.spec_key, self.findings if self.rolling else (), self.progress
 
     @lazy
     def progress(self) -> Rollout | None:
@@ -160,6 +172,10 @@ class ResolvedModule:
     def paused(self) -> bool:
         return self.rolling and self.policy.paused
 
+    @property
+    def stopped(self) -> bool:
+        return self.rollout is not None and self.rollout.failure is not None
+
     @lazy
     def attempt(self) -> str:
         """Changes with each edit of the spec, a pause apart, and with each retry."""
@@ -187,97 +203,91 @@ class ResolvedModule:
 
     def current(self, node: Node) -> NodeRevision:
         """Return what the spec asks for on a node."""
-        return NodeRevision(self.revision_id, self._entry(self.snapshot, node))
+        return self.revision(self.revision_id, group_of(node))
 
-    def proven_for(self, node: Node) -> NodeRevision | None:
-        """Return the revision that is safe to give a node without a canary, if there is one."""
-        for snapshot, its_id in self._safe_revisions:
-            entry = self._entry(snapshot, node)
-            withdrawn = its_id not in self.proven_ids and not self.current(node).is_mapped
-            if (entry or not snapshot.driver) and not withdrawn:
-                return NodeRevision(its_id, entry)
-        return None
+    def revision(self, spec: RevisionId, group: Group) -> NodeRevision:
+        """Return what a spec gives a group. If the spec is lost, that has no kernel module."""
+        if (spec, group) not in self._revisions:
+            snapshot = self._with_driver(spec.driver)
+            found = snapshot and self._resolve(snapshot, group.kernel, group.architecture)
+            version = snapshot.container.version if snapshot else ""
+            self._revisions[spec, group] = NodeRevision(
+                spec, found.config if found else None, version
+            )
+        return self._revisions[spec, group]
 
-    @lazy
-    def _safe_revisions(self) -> list[tuple[Snapshot, RevisionId]]:
-        """The proven revisions, then those that only add kernels to one, which harms no node."""
-        proven = sorted(self.proven, key=lambda each: id_of(each) != self.revision_id)
-        extensions = [
-            each
-            for each in self.snapshots
-            if any(only_maps_other_kernels(each, earlier) for earlier in proven[:1])
-        ]
-        return [(each, id_of(each)) for each in (*proven[:1], *extensions, *proven[1:])]
+    def for_kernel_of(self, node: Node, revision: NodeRevision) -> NodeRevision:
+        """Return the same spec's revision for the kernel that the node runs now."""
+        if revision.config and revision.config.kernel_version == node.kernel:
+            return revision
+        found = self.revision(revision.id, group_of(node))
+        namesake = None if found.is_mapped else self.of_version(revision.version, node)
+        return namesake or replace(found, version=revision.version)
 
-    def entry_of(self, driver: str, node: Node) -> Entry | None:
-        """Return the kernel module of a stored revision, for the node's kernel."""
-        snapshot = next((each for each in self.snapshots if each.driver == driver), None)
-        return self._entry(snapshot, node) if snapshot else None
-
-    def retained(self, had: Entry, node: Node) -> Entry | None:
-        """Return the kernel module that a node had, for the kernel that it runs now."""
-        current = self._entry(self.snapshot, node)
-        if current and same_driver(current, had):
-            return current
-        if had.config.kernel_version == node.kernel:
-            entry = had.without_status()
-            return entry if self.frozen else self.with_policy(entry)
-        return self.entry_of(had.revision, node) or self.of_version(had.version, node)
-
-    def of_version(self, version: str, node: Node) -> Entry | None:
+    def of_version(self, version: str, node: Node) -> NodeRevision | None:
         """Return the newest revision of a version that has an image for the node's kernel."""
-        namesakes = (
-            each for each in self.snapshots if version and each.container.version == version
-        )
-        return next(filter(None, (self._entry(each, node) for each in namesakes)), None)
+        revisions = (self.revision(each, group_of(node)) for each in self.stored if version)
+        return next((each for each in revisions if each.version == version and each.config), None)
 
-    def with_policy(self, entry: Entry) -> Entry:
+    def entry(
+        self,
+        revision: NodeRevision,
+        had: Entry | None = None,
+        tolerations: tuple[Toleration, ...] | None = None,
+    ) -> Entry | None:
+        """Return a revision's kernel module as a NodeModulesConfig lists it.
+
+        A kubelet can write its Node's annotations, so the account and the Secret never come from
+        an assignment. They are the Module's or, where that has none, those that the node had.
+        """
+        if revision.config is None:
+            return None
+        loader, secret = self.spec.module_loader, self.spec.image_repo_secret
+        policy = (loader and loader.container.image_pull_policy) or "IfNotPresent"
+        is_the_specs = revision.id.driver == self.snapshot.driver and not self.frozen
+        if had and same_driver(had, revision) and not is_the_specs:
+            entry = had.without_status()
+        else:
+            entry = Entry(
+                name=self.key.name,
+                namespace=self.key.namespace,
+                service_account_name="default",
+                config=replace(revision.config, image_pull_policy=policy),
+                image_repo_secret=secret if secret and secret.name else None,
+                version=revision.version,
+                revision=revision.id.driver,
+            )
+        return self.with_policy(entry, tolerations)
+
+    def with_policy(self, entry: Entry, tolerations: tuple[Toleration, ...] | None = None) -> Entry:
         """Bring up to date what an entry takes from the Module, whichever revision it is of."""
         spec, loader = self.spec, self.spec.module_loader
         if self.module is None or self.problems:
             return entry
         account = (loader.service_account_name or "default") if loader else ""
+        tolerations = spec.pod_tolerations if tolerations is None else tolerations
         return replace(
             entry,
             service_account_name=account or entry.service_account_name,
-            tolerations=spec.pod_tolerations + taints.PRESSURE,
+            tolerations=tolerations + taints.PRESSURE,
             dra_driver=spec.dra.driver_name if spec.dra else entry.dra_driver,
             keep_loaded=self.policy.strategy == "OnReboot" or self.policy.reload == "Reboot",
         )
 
     def image_of(self, entry: Entry, node: Node) -> ImageSpec | None:
         """Return how the entry's image is made, if its revision is still known."""
-        snapshot = next((each for each in self.snapshots if each.driver == entry.revision), None)
-        resolved = snapshot and self._resolve(snapshot, entry.config.kernel_version, node)
+        snapshot, kernel = self._with_driver(entry.revision), entry.config.kernel_version
+        resolved = snapshot and self._resolve(snapshot, kernel, architecture_of(node))
         return resolved.image if resolved else None
 
-    def _resolve(self, snapshot: Snapshot, kernel: str, node: Node) -> Resolved | None:
-        architecture = node.metadata.labels.get(ARCHITECTURE_LABEL, "")
+    def _with_driver(self, driver: str) -> Snapshot | None:
+        return next((each for each in self.stored.values() if each.driver == driver), None)
+
+    def _resolve(self, snapshot: Snapshot, kernel: str, architecture: str) -> Resolved | None:
         memo = (snapshot.driver, kernel, architecture)
         if memo not in self._by_kernel:
             self._by_kernel[memo] = resolve(self.key, snapshot.container, kernel, architecture)
         return self._by_kernel[memo]
-
-    def _entry(self, snapshot: Snapshot, node: Node) -> Entry | None:
-        memo = (snapshot.driver, node.kernel, node.metadata.labels.get(ARCHITECTURE_LABEL, ""))
-        if memo not in self._entries:
-            resolved = self._resolve(snapshot, node.kernel, node)
-            self._entries[memo] = self._make_entry(snapshot, resolved) if resolved else None
-        return self._entries[memo]
-
-    def _make_entry(self, snapshot: Snapshot, resolved: Resolved) -> Entry:
-        loader, secret = self.spec.module_loader, self.spec.image_repo_secret
-        policy = loader.container.image_pull_policy if loader else ""
-        entry = Entry(
-            name=self.key.name,
-            namespace=self.key.namespace,
-            service_account_name="default",
-            config=replace(resolved.config, image_pull_policy=policy or "IfNotPresent"),
-            image_repo_secret=secret if secret and secret.name else None,
-            version=snapshot.container.version,
-            revision=snapshot.driver,
-        )
-        return self.with_policy(entry)
 
 
 def resolve_module(
@@ -289,10 +299,6 @@ def resolve_module(
     unreadable: tuple[str, ...] = (),
 ) -> ResolvedModule:
     """Put a Module together with the objects that are stored for it."""
-    newest_first = sorted(revisions, key=lambda each: -each.revision)
-    proofs = [
-        (at, r.data) for r in newest_first if (at := r.metadata.annotations.get(labels.PROVEN))
-    ]
-    proven = tuple(data for _, data in sorted(proofs, key=lambda proof: proof[0], reverse=True))
-    snapshots = tuple(each.data for each in newest_first)
-    return ResolvedModule(key, module, snapshots, tuple(daemon_sets), images, proven, unreadable)
+    snapshots = tuple(each.data for each in sorted(revisions, key=lambda each: -each.revision))
+    findings = newest_first(found for each in revisions for found in page_of(each).findings)
+    return ResolvedModule(key, module, snapshots, tuple(daemon_sets), images, findings, unreadable)

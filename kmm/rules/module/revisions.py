@@ -6,9 +6,9 @@ from msgspec.structs import replace
 from informers.resource import Value
 from kmm import labels
 from kmm.api.core import DaemonSet
-from kmm.api.loader import KernelMapping, LoaderContainer, Modprobe, ModprobeArgs
+from kmm.api.loader import LoaderContainer, Modprobe, ModprobeArgs
 from kmm.api.module import DRA, ModuleSpec, Plugin
-from kmm.api.nmc import Entry
+from kmm.api.nmc import Entry, ModuleConfig
 from kmm.api.revision import Snapshot
 from kmm.rules import names, pods
 
@@ -30,19 +30,29 @@ class RevisionId(Value, frozen=True):
 
 
 class NodeRevision(Value, frozen=True):
-    """A revision, resolved for one node's kernel."""
+    """What one node runs, once the mappings are resolved. `same_revision` compares two."""
 
     id: RevisionId = RevisionId()
-    entry: Entry | None = None
+    """The spec that it comes from."""
+    config: ModuleConfig | None = None
     """The kernel module. None if there is no loader, or no mapping for the kernel."""
+    version: str = ""
 
     @property
     def has_loader(self) -> bool:
-        return bool(self.id.driver or self.entry)
+        return bool(self.id.driver)
 
     @property
     def is_mapped(self) -> bool:
-        return self.entry is not None or not self.has_loader
+        return self.config is not None or not self.has_loader
+
+    @property
+    def is_empty(self) -> bool:
+        """A node can run nothing of it."""
+        return self.config is None and (self.has_loader or self.id.plugin is None)
+
+
+NOTHING = NodeRevision()
 
 
 def snapshot_of(spec: ModuleSpec) -> Snapshot:
@@ -71,7 +81,7 @@ def id_of(snapshot: Snapshot) -> RevisionId:
 
 
 def plugin_run_by(daemon_set: DaemonSet) -> PluginRevision | None:
-    """Return the revision that a DaemonSet is annotated with. An earlier release's has none."""
+    """Return the revision that a DaemonSet is annotated with. An inherited one has none."""
     annotation = daemon_set.metadata.annotations.get(labels.PLUGIN_REVISION, "")
     try:
         return msgspec.json.decode(annotation, type=PluginRevision)
@@ -98,11 +108,11 @@ def loads_alike(one: Modprobe, other: Modprobe) -> bool:
     return one == other or loading(one) == loading(other)
 
 
-def same_driver(one: Entry | None, other: Entry | None) -> bool:
+def same_driver(one: Entry | NodeRevision | None, other: Entry | NodeRevision | None) -> bool:
     """Whether going from one to the other needs no load and no unload."""
-    if one is other or one is None or other is None:
-        return one is other
-    ours, theirs = one.config, other.config
+    ours, theirs = one and one.config, other and other.config
+    if not (one and other and ours and theirs):
+        return ours is theirs
     return (
         one.version == other.version
         and ours.kernel_version == theirs.kernel_version
@@ -113,26 +123,5 @@ def same_driver(one: Entry | None, other: Entry | None) -> bool:
 
 
 def same_revision(one: NodeRevision, other: NodeRevision) -> bool:
-    """Whether a node could tell them apart. An edit of another kernel's mapping makes no change."""
-    return one.id.plugin == other.id.plugin and same_driver(one.entry, other.entry)
-
-
-def only_maps_other_kernels(later: Snapshot, earlier: Snapshot) -> bool:
-    """Whether the later one adds or removes kernel mappings, and changes nothing else."""
-
-    def mappings(snapshot: Snapshot) -> dict[tuple[str, str], KernelMapping]:
-        listed = snapshot.container.kernel_mappings + snapshot.container.fallback_kernel_mappings
-        return {(each.literal, each.regexp): each for each in reversed(listed)}
-
-    def the_rest(snapshot: Snapshot) -> object:
-        container = replace(
-            snapshot.container,
-            kernel_mappings=(),
-            fallback_kernel_mappings=(),
-            kernels_awaiting_images=(),
-        )
-        return container, id_of(snapshot).plugin
-
-    before, after = mappings(earlier), mappings(later)
-    unchanged = all(before[kernel] == after[kernel] for kernel in before.keys() & after.keys())
-    return unchanged and the_rest(later) == the_rest(earlier)
+    """Whether a node could not tell them apart, as after an edit of another kernel's mapping."""
+    return one.id.plugin == other.id.plugin and same_driver(one, other)

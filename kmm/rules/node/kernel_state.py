@@ -2,6 +2,8 @@
 
 from msgspec.structs import replace
 
+from informers.resource import Key
+from kmm import labels
 from kmm.api.core import Node
 from kmm.api.nmc import Entry
 from kmm.rules.images.pulls import is_absent
@@ -31,6 +33,17 @@ def is_current(worker: Worker, node: Node) -> bool:
 def rebooted(view: ModuleOnNode) -> bool:
     entry = view.recorded
     return entry is not None and not in_this_boot(entry, view.node, entry.last_transition_time)
+
+
+def lacks_record(view: ModuleOnNode, module: Key) -> bool:
+    """Whether the node serves from a load whose record is lost. A loader will find that load."""
+    worker, boot_id = view.worker, view.assignment.boot_id if view.assignment else ""
+    return (
+        view.recorded is None
+        and view.node.metadata.labels.get(labels.ready(*module)) == ""
+        and boot_id in ("", view.node.status.node_info.boot_id)
+        and not (worker and worker.exit)
+    )
 
 
 def loaded_now(view: ModuleOnNode) -> Entry | None:

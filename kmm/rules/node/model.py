@@ -5,13 +5,14 @@ from enum import Enum, auto
 from msgspec import Struct
 
 from informers.resource import Key
-from kmm.api.core import Node, Pod
+from kmm.api.core import Node, Pod, Taint
 from kmm.api.images import ImageSpec
 from kmm.api.nmc import Entry
-from kmm.rules.module.revisions import NodeRevision
-from kmm.rules.node.states import Reason, State
+from kmm.rules.module.revisions import NOTHING, NodeRevision
+from kmm.rules.node.assignment import Assignment, NodeUpgrade, Purpose
 from kmm.rules.pods import Action, Image, Puller, Worker
-from kmm.rules.rollout.records import NodeUpgrade
+from kmm.rules.states import Reason, State
+from kmm.rules.text import join_first
 
 
 class DeviceUser(Struct, frozen=True):
@@ -37,8 +38,15 @@ class Rival(Struct, frozen=True):
     module: Key
     driver: str
     """Such as "the kernel module gpu"."""
-    is_twin: bool
-    """Both Modules have it here already, which an earlier release allowed."""
+    shares: bool = False
+    """Both Modules were found with it here, and both go on serving from it."""
+
+
+class Devices(Struct, frozen=True):
+    """How many of the Module's devices a node offers, as far as the caches know."""
+
+    offered: int = 0
+    best: int = 0
 
 
 class ModuleOnNode(Struct, frozen=True):
@@ -64,8 +72,18 @@ class ModuleOnNode(Struct, frozen=True):
     pinned_by: tuple[Key, ...] = ()
     """Those of them, and of their own dependents, that only a reboot unloads."""
     rival: Rival | None = None
-    upgrade: NodeUpgrade | None = None
-    """Its rolling upgrade here, if it has one."""
+    assignment: Assignment | None = None
+    devices: Devices = Devices()
+    moves_at_boot: bool = False
+    """A rollout cannot reload it while it serves, so its boots are the only chance."""
+
+    @property
+    def upgrade(self) -> NodeUpgrade | None:
+        return self.assignment.upgrade if self.assignment else None
+
+    @property
+    def reloading(self) -> bool:
+        return self.assignment is not None and self.assignment.reloading
 
 
 class StartWorker(Struct, frozen=True):
@@ -98,16 +116,53 @@ class StopPod(Struct, frozen=True):
 Step = StartWorker | StartPull | StopPod
 
 
+class Selection(Struct, frozen=True):
+    """Whether a Module should be on a node, and which taints keep it from working there."""
+
+    selected: bool = False
+    unmatched: dict[str, str] = {}
+    """The labels of the selector that the node lacks."""
+    taints: list[Taint] = []
+    """The taints that the Module does not tolerate."""
+    blocking: list[Taint] = []
+    """Those of them that withdraw `ready` now."""
+    held: Reason | None = None
+    """Why the node keeps the driver, though the spec no longer gives it one."""
+
+    @property
+    def eligible(self) -> bool:
+        return self.selected and not self.taints
+
+    @property
+    def lacking(self) -> str:
+        pairs = (f"{key}={value}" for key, value in self.unmatched.items())
+        return f"it lacks {join_first(pairs)}" if self.unmatched else ""
+
+
 class Turn(Struct, frozen=True):
-    """A rollout has yet to give the node another revision, and could start on it now."""
+    """What a rollout has yet to do on a node."""
 
     goal: NodeRevision
-    previous: NodeRevision
-    """What the node would get back if it failed."""
-    unverified: bool = False
-    """The node has the unproven revision already, and is not healthy."""
-    take_back: bool = False
-    """The rollout has failed or was aborted, and the goal is the proven revision."""
+    fallback: NodeRevision
+    purpose: Purpose = Purpose.UPGRADE
+
+
+class Decision(Struct, frozen=True):
+    """What `assign` answers."""
+
+    assignment: Assignment | None = None
+    """None if the node should have nothing."""
+    reason: Reason | None = None
+    """Why the node does not simply run the spec."""
+    turn: Turn | None = None
+    """Set if a rollout could start on it now."""
+    holds_load: bool = False
+    """It has just booted, and loads nothing until it knows whether it is the canary."""
+    selection: Selection = Selection()
+
+    @property
+    def revision(self) -> NodeRevision:
+        return self.assignment.revision if self.assignment else NOTHING
 
 
 class NodePlan(Struct, frozen=True):
@@ -120,18 +175,14 @@ class NodePlan(Struct, frozen=True):
     """What its status should say."""
     labels: dict[str, str | None] = {}
     """Changes to the node's labels; None removes one."""
-    annotations: dict[str, str | None] = {}
     steps: tuple[Step, ...] = ()
     """To take once the NodeModulesConfig and the Node are written."""
     needs_live_read: bool = False
     """It disturbs something, or depends on Pods that no cache has."""
 
-    selected: bool = False
-    eligible: bool = False
+    decision: Decision = Decision()
     awaits_dependency: bool = False
     """Only the labels of Modules that are on their way here keep it from being selected."""
-    revision: NodeRevision | None = None
-    """What the node should run now, under Rolling."""
     loaded: Entry | None = None
     """What is loaded in this boot."""
     leaving: bool = False
@@ -140,17 +191,26 @@ class NodePlan(Struct, frozen=True):
     """The label changes let a plugin start, and none is running."""
     healthy: bool = False
     """It runs what it should, is labelled so, and its plugin is ready."""
-    outdated: bool = False
-    """It runs another revision than the spec's, or none."""
-    turn: Turn | None = None
-    skipped: bool = False
-    """A rollout has yet to get to it, and could not start on it now."""
-    held: State | None = None
-    """Paused or RemovalHeld, if that is all that keeps it from losing the driver."""
     pulled: bool = False
     """The images that its next step needs are on the node."""
     images: tuple[ImageSpec, ...] = ()
     """The images that the node needs to exist."""
+
+    @property
+    def selected(self) -> bool:
+        return self.decision.selection.selected
+
+    @property
+    def eligible(self) -> bool:
+        return self.decision.selection.eligible
+
+    @property
+    def revision(self) -> NodeRevision:
+        return self.decision.revision
+
+    @property
+    def turn(self) -> Turn | None:
+        return self.decision.turn
 
     @property
     def state(self) -> State:

@@ -12,10 +12,7 @@ from kmm.rules import names, pods, taints
 from kmm.rules.module.plugin_sets import Slot, slot_of
 from kmm.rules.module.resolved import ResolvedModule
 from kmm.rules.node import kernel_state
-from kmm.rules.node.model import ModuleOnNode
-from kmm.rules.node.selection import Selection
-from kmm.rules.node.target import TargetDriver
-from kmm.rules.rollout import records
+from kmm.rules.node.model import Decision, ModuleOnNode, Selection
 
 Labels = dict[str, str | None]
 """Desired values; None stands for no such label."""
@@ -48,35 +45,31 @@ class LabelPlan(Struct, frozen=True):
 def plan_service(
     module: ResolvedModule,
     node: ModuleOnNode,
-    selection: Selection,
-    target: TargetDriver,
+    decision: Decision,
+    wanted: Entry | None,
     loaded: Entry | None,
     *,
     leaving: bool,
 ) -> Service:
-    worker = node.worker
+    worker, selection, assigned = node.worker, decision.selection, decision.assignment
     working = worker is not None and not worker.over and kernel_state.is_current(worker, node.node)
     stable = selection.selected and not leaving and not working
-    has_loader = _has_loader(module, target, loaded)
-    ready = stable and bool(loaded and target.entry) and not selection.blocking
+    has_loader = assigned.revision.has_loader if assigned else bool(module.spec.module_loader)
+    ready = stable and bool(loaded and wanted) and not selection.blocking
     # In an upgrade, the next plugin's version is labelled along with `ready`, which saves a write.
-    between_drivers = leaving or (node.upgrade is not None and node.upgrade.reloading)
-    slot = _slot(
-        module, node, target, loaded if ready else None if between_drivers else target.entry
-    )
+    between_drivers = leaving or node.reloading
+    slot = _slot(module, node, decision, loaded if ready else None if between_drivers else wanted)
     supported = ready if has_loader else stable and all(each.loaded for each in node.missing)
-    # Under Rolling, a node that was there first keeps its own revision instead.
-    outranked = node.rival and not node.rival.is_twin and not (target.revision or target.entry)
-    wanted = slot.role is not None and supported and not outranked
-    outdated = [pod for pod in node.plugins if not wanted or slot_of(pod) != slot]
-    return Service(has_loader, ready, slot, wanted, outdated)
+    plugin_wanted = assigned is not None and slot.role is not None and supported
+    outdated = [pod for pod in node.plugins if not plugin_wanted or slot_of(pod) != slot]
+    return Service(has_loader, ready, slot, plugin_wanted, outdated)
 
 
 def plan_labels(
     module: ResolvedModule,
     node: ModuleOnNode,
     selection: Selection,
-    target: TargetDriver,
+    wanted: Entry | None,
     loaded: Entry | None,
     service: Service,
 ) -> LabelPlan:
@@ -86,9 +79,19 @@ def plan_labels(
     kept_for_users = stops_dra_driver and bool(node.claim_users)
     if kept_for_users:
         gates = {labels.plugin_target(*module.key, "dra"): ""}
-    desired = gates | _version_labels(module, node, selection, target.entry, loaded)
+    desired = gates | _version_labels(module, node, selection, wanted, loaded)
     changes = {label: value for label, value in desired.items() if have.get(label) != value}
     return LabelPlan(changes, kept_for_users, stops_dra_driver and not kept_for_users)
+
+
+def has_plugin_target(module: Key, have: dict[str, str]) -> bool:
+    return any(labels.plugin_target(*module, role) in have for role in names.ROLES)
+
+
+def uses_device_plugin(module: ResolvedModule, node: ModuleOnNode) -> bool:
+    """Whether Pods use the device plugin here, or nobody has looked yet."""
+    targeted = labels.plugin_target(*module.key, "device-plugin") in node.node.metadata.labels
+    return targeted and node.resource_users != ()
 
 
 def plugin_ready_changes(module: Key, have: dict[str, str], plugins: Iterable[Pod]) -> Labels:
@@ -105,38 +108,23 @@ def plugin_ready_labels(module: ResolvedModule, node: ModuleOnNode, service: Ser
     return plugin_ready_changes(module.key, node.node.metadata.labels, staying)
 
 
-def _has_loader(module: ResolvedModule, target: TargetDriver, loaded: Entry | None) -> bool:
-    if target.revision:
-        return target.revision.has_loader
-    if module.frozen:
-        return bool(target.entry or loaded)
-    return module.spec.module_loader is not None
-
-
 def _slot(
-    module: ResolvedModule, node: ModuleOnNode, target: TargetDriver, entry: Entry | None
+    module: ResolvedModule, node: ModuleOnNode, decision: Decision, entry: Entry | None
 ) -> Slot:
     """Pick the DaemonSet for the kernel module that is ready or, failing that, about to be."""
-    sets, version = module.plugin_sets, entry.version if entry else ""
-    plugin = target.revision.id.plugin if target.revision else None
-    if module.rolling and module.frozen:
-        assignment = records.assignment(node.node, module.key)
-        if assignment and sets.running(assignment.revision.plugin):
-            plugin = assignment.revision.plugin
-    # While a reload waits for its image, the old kernel module keeps the plugin that it has.
-    replaced = entry and target.entry and entry.config != target.entry.config and node.plugins
-    if replaced and module.rolling:
-        return slot_of(node.plugins[0])
-    if plugin:
-        has_loader = target.revision is not None and target.revision.has_loader
-        slot = sets.slot_for_revision(plugin)
-        return Slot(slot.role, "") if has_loader and entry is None else slot
-    if module.rolling and not module.frozen:
-        return Slot(None, version)
+    sets, revision, version = module.plugin_sets, decision.revision, entry.version if entry else ""
+    plugin = revision.id.plugin
     schedule = node.node.metadata.labels.get(labels.version_schedule_pod(*module.key), "")
-    keeps = module.frozen or version != module.spec.version
+    if module.rolling and (sets.running(plugin) or not module.frozen):
+        if plugin is None:
+            return Slot(None, version)
+        if sets.is_lost(plugin):
+            return Slot(plugin.role, schedule)  # Its Pod may have outlived its DaemonSet.
+        slot = sets.slot_for_revision(plugin)
+        return Slot(slot.role, "") if revision.has_loader and entry is None else slot
     if entry is None and module.spec.module_loader and not module.frozen:
         return Slot(module.role, "")
+    keeps = module.frozen or version != module.spec.version
     return sets.slot_for_version(module.role, version, schedule if keeps else None)
 
 
@@ -193,7 +181,7 @@ def _version_labels(
     if module.module and module.policy.strategy != "Manual" and not module.frozen:
         # Without it, going back to Manual would unload every node.
         runs = loaded if loaded and not module.gone else wanted
-        if node.upgrade and node.upgrade.reloading:
+        if node.reloading:
             runs = wanted  # It changes along with the other labels, and needs no write of its own.
         desired[asked] = (runs and runs.version) or None
     return desired

@@ -9,9 +9,6 @@ from informers.resource import Key
 from kmm import labels
 from kmm.api.core import Node
 from kmm.rules import taints
-from kmm.rules.module.revisions import NodeRevision
-from kmm.rules.node.model import NodePlan
-from kmm.rules.node.snapshot import NodeSnapshot
 
 _KEEP_AUTOSCALERS_OFF = (labels.DO_NOT_DISRUPT, labels.SCALE_DOWN_DISABLED)
 
@@ -48,30 +45,6 @@ def with_autoscaler_annotations(node: Node) -> Node:
         return node
     record = {labels.REPLACED_ANNOTATIONS: msgspec.json.encode(_replaced(have) | lacking).decode()}
     return with_annotations(node, {**dict.fromkeys(lacking, "true"), **record})
-
-
-def served_startup_taints(snapshot: NodeSnapshot, modules: Iterable[Key]) -> dict[str, list[Key]]:
-    """Return the startup taints to remove, each with the Modules that now serve behind it."""
-    on_node = {taint.key for taint in snapshot.node.spec.taints}
-    naming: dict[str, list[Key]] = {}
-    for key in modules if on_node else ():
-        module, plan = snapshot.resolve(key), snapshot.plan(key)
-        # A frozen Module has not been given the node yet, though it will be.
-        matches = module.own_selector.items() <= snapshot.node.metadata.labels.items()
-        selects = plan.selected or plan.awaits_dependency or (module.frozen and matches)
-        if module.spec.startup_taint in on_node and selects:
-            naming.setdefault(module.spec.startup_taint, []).append(key)
-    return {
-        taint: keys
-        for taint, keys in naming.items()
-        if all(_serves(snapshot.plan(key)) for key in keys)
-    }
-
-
-def _serves(plan: NodePlan) -> bool:
-    """A new node that is a canary runs nothing until its reload, and is healthy in that."""
-    runs_nothing = plan.revision == NodeRevision() and plan.outdated
-    return plan.healthy and not runs_nothing
 
 
 def without_taints(node: Node, keys: Iterable[str]) -> Node:

@@ -17,7 +17,7 @@ def dra_driver(name: str) -> Iterator[str]:
         yield f"the DRA driver {name}"
 
 
-def of_revision(snapshot: Snapshot) -> Iterator[str]:
-    """Name what a revision needs to own on each of its nodes."""
+def of_spec(snapshot: Snapshot) -> Iterator[str]:
+    """Name what a spec needs to own on each of its nodes."""
     yield from kernel_module(snapshot.container.modprobe)
     yield from dra_driver(snapshot.dra.driver_name if snapshot.dra else "")

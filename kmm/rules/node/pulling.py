@@ -6,11 +6,10 @@ from kmm.api.core import Taint
 from kmm.api.nmc import Entry
 from kmm.rules import pods
 from kmm.rules.module.resolved import ResolvedModule
-from kmm.rules.module.revisions import NodeRevision, plugin_of, same_driver
-from kmm.rules.node.model import ModuleOnNode, StartPull, StopMode, Turn
-from kmm.rules.node.states import Reason, State, node_down
+from kmm.rules.node.model import ModuleOnNode, StartPull, StopMode
 from kmm.rules.node.workers import PodPlan, obstacle, stop, unbuilt_entry
-from kmm.rules.pods import WORKER_IMAGE, Image
+from kmm.rules.pods import Image
+from kmm.rules.states import Reason, State, node_down
 
 
 class Pull(NamedTuple):
@@ -30,40 +29,11 @@ def for_replacement(node: ModuleOnNode, loaded: Entry | None, wanted: Entry | No
     """Return what a reload needs: the image of the kernel module that replaces the loaded one."""
     if not (loaded and wanted) or loaded.config.container_image == wanted.config.container_image:
         return Pull()
-    reloading = node.upgrade and node.upgrade.reloading
     # The Go operator's unloaders name no boot. One that is under way is let finish.
     inherited = node.worker and node.worker.action == "Unload" and not node.worker.entry.boot_id
-    if inherited or (loaded.keep_loaded and not reloading):
+    if inherited or (loaded.keep_loaded and not node.reloading):
         return Pull()
-    return Pull((_driver_image("image-puller", wanted),), wanted)
-
-
-def for_turn(module: ResolvedModule, node: ModuleOnNode, turn: Turn, runs: NodeRevision) -> Pull:
-    """Return all that an upgrade and its rollback need, so that neither can stall half-way."""
-    goal, images = turn.goal, []
-    if not same_driver(goal.entry, runs.entry):
-        if goal.entry:
-            images.append(_driver_image("image-puller", goal.entry))
-        loads_now = node.recorded and same_driver(node.recorded, turn.previous.entry)
-        if turn.previous.entry and loads_now and not turn.take_back:
-            image = turn.previous.entry.config.container_image
-            images.append(Image("rollback", image, _never_or_cached(turn.previous.entry)))
-        images.append(Image("worker-image", WORKER_IMAGE))
-    snapshot = goal.id.plugin and module.plugin_sets.stored.get(goal.id.plugin)
-    plugin = plugin_of(snapshot) if snapshot and goal.id.plugin != runs.id.plugin else None
-    # Under another ServiceAccount the plugin may have pull Secrets that this Pod would lack.
-    if plugin and (plugin.service_account_name or "default") == module.spec.service_account:
-        containers = {"plugin": plugin.container, "plugin-init": plugin.init_container}
-        images += [Image(name, c.image, c.image_pull_policy) for name, c in containers.items() if c]
-    if (check := module.policy.health_check) and not turn.take_back:
-        images.append(
-            Image("health-check", check.container.image, check.container.image_pull_policy)
-        )
-    rollout = module.rollout
-    # While nothing may start, the time is used to pull.
-    waits = rollout and not rollout.failure and (module.paused or rollout.next_window)
-    due = node.node.metadata.name in module.upgrades or bool(waits)
-    return Pull(tuple(images), goal.entry, due)
+    return Pull((driver_image(wanted),), wanted)
 
 
 def plan_pull(
@@ -72,7 +42,7 @@ def plan_pull(
     puller = node.puller
     if pull.is_done(node):
         # During an upgrade the Pod also proves that the rollback's image is there.
-        if puller and not pull.images and not (node.upgrade and node.upgrade.active):
+        if puller and not pull.images and not node.upgrade:
             why = "its images are no longer waited for"
             return PodPlan(stop(puller.pod, StopMode.DELETE, why, finished=puller.pod.finished))
         return PodPlan()
@@ -98,10 +68,6 @@ def plan_pull(
     return PodPlan(steps, node_down(node.node) or pulling)
 
 
-def _driver_image(container: str, entry: Entry) -> Image:
+def driver_image(entry: Entry) -> Image:
     config = entry.config
-    return Image(container, config.container_image, config.image_pull_policy or "IfNotPresent")
-
-
-def _never_or_cached(entry: Entry) -> str:
-    return "Never" if entry.config.image_pull_policy == "Never" else "IfNotPresent"
+    return Image("image-puller", config.container_image, config.image_pull_policy or "IfNotPresent")

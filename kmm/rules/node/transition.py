@@ -6,7 +6,7 @@ from enum import StrEnum
 from kmm.api.nmc import Entry
 from kmm.rules.module.revisions import same_driver
 from kmm.rules.node.model import ModuleOnNode
-from kmm.rules.node.states import Reason, node_pressure
+from kmm.rules.states import Reason, node_pressure
 
 
 class Cause(StrEnum):
@@ -43,7 +43,7 @@ class Reboot:
 
 
 @dataclass(frozen=True, slots=True)
-class LeaveToTwin:
+class LeaveToOther:
     """The plugin stops. The kernel module stays, since another Module serves from it."""
 
 
@@ -54,7 +54,7 @@ class Postpone:
     reason: Reason
 
 
-Transition = Stay | Load | Unload | Reboot | LeaveToTwin | Postpone
+Transition = Stay | Load | Unload | Reboot | LeaveToOther | Postpone
 
 
 def plan_transition(
@@ -66,9 +66,9 @@ def plan_transition(
     cause = _why_unload(node, loaded, wanted, successor_can_load)
     if cause is None:
         return Stay()
-    if node.rival and node.rival.is_twin:
-        return LeaveToTwin() if cause is Cause.NOT_WANTED else Stay()
-    if loaded.keep_loaded and not (node.upgrade and node.upgrade.reloading):
+    if node.rival and node.rival.shares:
+        return LeaveToOther() if cause is Cause.NOT_WANTED else Stay()
+    if loaded.keep_loaded and not node.reloading:
         return Stay()
     if cause is Cause.REPLACED and node.pinned_by and not loaded.keep_loaded:
         return Stay()

@@ -14,11 +14,10 @@ from kmm.rules.images.pipeline import is_settled
 from kmm.rules.module.resolved import ResolvedModule
 from kmm.rules.module.revisions import loads_alike, same_driver
 from kmm.rules.node import kernel_state
-from kmm.rules.node.model import ModuleOnNode, StartWorker, Step, StopMode, StopPod
-from kmm.rules.node.selection import select
-from kmm.rules.node.states import PLUGIN_STOPPING, Reason, State, node_down, node_pressure
+from kmm.rules.node.model import ModuleOnNode, Selection, StartWorker, Step, StopMode, StopPod
 from kmm.rules.node.transition import Cause, Load, Reboot, Transition, Unload
 from kmm.rules.pods import Action, Worker
+from kmm.rules.states import PLUGIN_STOPPING, Reason, State, node_down, node_pressure
 from kmm.rules.text import join_first
 
 WORKING: dict[Action, State] = {
@@ -45,12 +44,12 @@ def plan_worker(
     module: ResolvedModule,
     node: ModuleOnNode,
     transition: Transition,
-    blocking: list[Taint],
+    selection: Selection,
     *,
     plugin_may_run: bool,
 ) -> PodPlan:
     """`plugin_may_run`: the node still has the labels with which a DaemonSet starts the plugin."""
-    job = _job(module, node, transition)
+    job = _job(module, node, transition, selection)
     if node.surplus:
         why = "it is a duplicate, or its annotations were changed"
         steps = tuple(step for pod in node.surplus for step in stop(pod, StopMode.DELETE, why))
@@ -59,10 +58,15 @@ def plan_worker(
         return _supervise(module, node, node.worker, job)
     if job is None:
         return PodPlan()
-    # Removing an in-tree module is an unload too. After a reboot nothing can be using it.
-    replaces_in_tree = bool(job.entry.config.in_tree) and not kernel_state.rebooted(node)
+    # Removing an in-tree module is an unload too. After a reboot nothing can be using it, and a
+    # loader that only rebuilds a lost record finds it gone.
+    replaces_in_tree = bool(job.entry.config.in_tree) and not (
+        kernel_state.rebooted(node) or kernel_state.lacks_record(node, module.key)
+    )
     disturbs = job.action != "Load" or replaces_in_tree
-    wait = _before_load(module, node, job.entry, blocking) if job.action == "Load" else None
+    wait = (
+        _before_load(module, node, job.entry, selection.blocking) if job.action == "Load" else None
+    )
     if disturbs and not wait:
         wait = _wait_for_users(node, job.action, plugin_may_run=plugin_may_run)
     if wait := wait or node_down(node.node):
@@ -108,13 +112,17 @@ def unbuilt(module: ResolvedModule, image: ImageSpec) -> Reason | None:
     return Reason(State.WAITING_FOR_IMAGE, f"{image.image} {presence}")
 
 
-def _job(module: ResolvedModule, node: ModuleOnNode, transition: Transition) -> StartWorker | None:
+def _job(
+    module: ResolvedModule, node: ModuleOnNode, transition: Transition, selection: Selection
+) -> StartWorker | None:
     match transition:
         case Load(entry):
             why = "the node has rebooted" if kernel_state.rebooted(node) else "the node needs it"
             return StartWorker("Load", entry, why)
         case Unload(entry, cause):
-            upgrading = cause is not Cause.NOT_WANTED or _awaits_new_version(module, node, entry)
+            upgrading = cause is not Cause.NOT_WANTED or (
+                selection.selected and _awaits_new_version(module, entry)
+            )
             unloader = replace(_unloader_entry(module, entry), upgrading=upgrading)
             return StartWorker("Unload", unloader, cause)
         case Reboot(entry):
@@ -123,10 +131,10 @@ def _job(module: ResolvedModule, node: ModuleOnNode, transition: Transition) -> 
     return None
 
 
-def _awaits_new_version(module: ResolvedModule, node: ModuleOnNode, loaded: Entry) -> bool:
+def _awaits_new_version(module: ResolvedModule, loaded: Entry) -> bool:
     """An upgrade by the version label may begin with the label's removal."""
     by_label = module.policy.strategy == "Manual" and bool(module.spec.version)
-    return by_label and module.spec.version != loaded.version and select(module, node).selected
+    return by_label and module.spec.version != loaded.version
 
 
 def _supervise(

@@ -14,9 +14,11 @@ from kmm.api import rollout as api
 from kmm.api.loader import Modprobe
 from kmm.api.nmc import Entry, ModuleConfig
 from kmm.api.rollout import Rollout, Upgrade, UpgradePolicy
+from kmm.rules.module.ledger import Group
 from kmm.rules.module.resolved import ResolvedModule
+from kmm.rules.module.revisions import NodeRevision, same_revision
+from kmm.rules.node.assignment import Assignment, Draining, Purpose, Reloading, Verifying
 from kmm.rules.rollout.pending import Pending, PendingNodes, Urgency
-from kmm.rules.rollout.records import NodeUpgrade, Phase
 from kmm.rules.text import truncate
 
 MAX_AT_ONCE = 100
@@ -24,11 +26,10 @@ MAX_AT_ONCE = 100
 LARGE = 20
 """A rollout with more nodes than this at once sums up more of what it reports."""
 
-_LISTED_AS: dict[Phase, api.Phase] = {
-    Phase.DRAINING: "Draining",
-    Phase.RELOADING: "Reloading",
-    Phase.VERIFYING: "Verifying",
-    Phase.DONE: "Done",
+_LISTED_AS: dict[type, api.Phase] = {
+    Draining: "Draining",
+    Reloading: "Reloading",
+    Verifying: "Verifying",
 }
 
 
@@ -39,17 +40,30 @@ class Budget(NamedTuple):
     unavailable: frozenset[str]
 
 
+class InFlight(NamedTuple):
+    """A node that is being upgraded."""
+
+    assignment: Assignment
+    group: Group = Group()
+    zone: str = ""
+    up: bool = True
+    down_with_new_load: bool = False
+    """It is down, its new load had begun, and nothing has marked it for removal."""
+
+
 @dataclass(frozen=True)
-class Fleet:
+class RolloutNodes:
     """A Module's nodes, as its rollout sees them."""
 
     total: int = 0
-    records: Mapping[str, NodeUpgrade] = field(default_factory=dict)
+    in_flight: Mapping[str, InFlight] = field(default_factory=dict)
     tainted: Collection[str] = ()
-    """The nodes that have this Module's upgrade taint."""
-    zones: Mapping[str, str] = field(default_factory=dict)
-    """Of the nodes that have a record."""
+    """The nodes that have this Module's upgrade taint, or are just getting it."""
+    deferred: Mapping[str, datetime] = field(default_factory=dict)
+    """The nodes that have had a turn in vain, with when they may have another."""
     pending: PendingNodes = field(default_factory=PendingNodes)
+    awaiting_boot: bool = False
+    """Some node needs a canary's proof, and can only move when it boots."""
     waiting_for: Mapping[str, str] = field(default_factory=dict)
     busy: Set[str] = frozenset()
     """The nodes whose devices are in use."""
@@ -68,56 +82,81 @@ def max_unavailable(policy: UpgradePolicy, total: int) -> int:
 
 
 def admit(
-    module: ResolvedModule, rollout: Rollout, fleet: Fleet, *, window_open: bool, now: datetime
-) -> tuple[Upgrade, ...]:
-    """Return status.rollout.nodes: those that are upgrading, and those that may begin."""
-    may_go_fast = rollout.canary_passed or rollout.failure
-    budget = max_unavailable(module.policy, fleet.total) if may_go_fast else 1
-    listed = {each.node: each for each in _under_way(module, rollout, fleet, budget)}
-    taken = {*listed, *fleet.tainted}
-    if own := fleet.budgets.get(module.key):
+    module: ResolvedModule,
+    rollout: Rollout,
+    nodes: RolloutNodes,
+    *,
+    window_open: bool,
+    now: datetime,
+) -> Rollout:
+    """Fill in the nodes that are upgrading, and those that may begin."""
+    budget = max_unavailable(module.policy, nodes.total)
+    listed = {each.node: each for each in _under_way(module, rollout, nodes, budget)}
+    taken = {*listed, *nodes.tainted}
+    if own := nodes.budgets.get(module.key):
         # Where another Module's upgrade takes this one out, that uses up its budget too.
-        budget = min(budget, own.most - len(own.unavailable - taken - _listed(rollout)))
-    zones = {fleet.zones[name] for name in listed if name in fleet.zones}
-    others = {key: set(each.unavailable) for key, each in fleet.budgets.items()}
+        elsewhere = own.unavailable - taken - {each.node for each in rollout.nodes}
+        budget = min(budget, own.most - len(elsewhere))
+    zones = {each.zone for each in nodes.in_flight.values()}
+    others = {key: set(each.unavailable) for key, each in nodes.budgets.items()}
+    # A node that has lost its assignment in mid-upgrade may have been the canary.
+    at_risk = {
+        n for n in taken if n not in nodes.in_flight or is_canary(module, nodes.in_flight[n])
+    }
 
     def may_join(name: str) -> bool:
-        pending, record = fleet.pending[name], fleet.records.get(name)
-        deferred = record and record.retry_at and now < record.retry_at
-        if name in taken or deferred or not _may_start(module, rollout, pending, window_open):
+        pending, retry_at = nodes.pending[name], nodes.deferred.get(name)
+        if name in listed or (retry_at and now < retry_at) or (pending.canary and at_risk - {name}):
+            return False
+        if len(taken | {name}) > budget or not _may_start(module, rollout, pending, window_open):
             return False
         interrupted = others.keys() & pending.interrupts
-        has_room = all(len(others[k] | {name}) <= fleet.budgets[k].most for k in interrupted)
+        has_room = all(len(others[k] | {name}) <= nodes.budgets[k].most for k in interrupted)
         return has_room and zones <= {pending.zone}
 
-    for name in queue(rollout, fleet, may_join) if len(taken) < budget else ():
-        pending = fleet.pending[name]
+    for name in queue(rollout, nodes, may_join) if len(listed) < budget else ():
+        pending = nodes.pending[name]
         listed[name] = Upgrade(
             name,
             "Pulling",
-            _in_short(module.key, pending.previous),
+            _in_short(module.key, pending.fallback),
             rolling_back=pending.urgency is Urgency.TAKE_BACK,
-            waiting_for=fleet.waiting_for.get(name, ""),
+            waiting_for=nodes.waiting_for.get(name, ""),
         )
         taken.add(name)
         zones.add(pending.zone)
+        at_risk.update([name] * pending.canary)
         for key in others.keys() & pending.interrupts:
             others[key].add(name)
-        if len(taken) >= budget:
+        if len(listed) >= budget:
             break
-    return tuple(sorted(listed.values(), key=lambda each: each.node)[:MAX_AT_ONCE])
+    is_moving = window_open and not (module.paused or rollout.failure)
+    return replace(
+        rollout,
+        nodes=tuple(sorted(listed.values(), key=lambda each: each.node)[:MAX_AT_ONCE]),
+        canary=_overtaken_canary(module, rollout, nodes),
+        needs_canary=is_moving and nodes.awaiting_boot and not taken,
+    )
+
+
+def is_canary(module: ResolvedModule, node: InFlight) -> bool:
+    """Whether it is trying a revision that is unproven for its group, or recovering from one."""
+    upgrade = node.assignment.upgrade
+    assert upgrade is not None
+    is_proven = module.ledger.is_proven(node.group, upgrade.goal)
+    return upgrade.purpose is Purpose.ROLLBACK or not is_proven
 
 
 def is_large(rollout: Rollout | None) -> bool:
     return rollout is not None and len(rollout.nodes) > LARGE
 
 
-def orders(rollout: Rollout) -> set[tuple[str, bool, bool]]:
-    """Return what nodes act on in status.rollout.nodes. The rest of an entry only describes."""
-    return {(each.node, each.phase == "Done", each.rolling_back) for each in rollout.nodes}
+def orders(rollout: Rollout) -> set[tuple[str, bool, bool, bool]]:
+    """Return what is acted on in status.rollout.nodes. The rest of an entry only describes."""
+    return {(e.node, e.phase == "Done", e.rolling_back, e.went_down) for e in rollout.nodes}
 
 
-def can_wait(stored: Rollout, new: Rollout, fleet: Fleet) -> bool:
+def can_wait(stored: Rollout, new: Rollout, nodes: RolloutNodes) -> bool:
     """Whether a new status may share its write with the next.
 
     In a large rollout some node finishes at every moment. Their places are given out together,
@@ -127,39 +166,40 @@ def can_wait(stored: Rollout, new: Rollout, fleet: Fleet) -> bool:
         return False
     before, after = orders(stored), orders(new)
     left = [node for node, *_ in before - after]
-    if any(node in fleet.pending or node in fleet.records for node in left):
+    if any(node in nodes.pending or node in nodes.in_flight for node in left):
         return False
     return len(after - before) <= len(left) < len(before) / 4 or before == after
 
 
 def queue(
-    rollout: Rollout, fleet: Fleet, may_join: Callable[[str], bool] = lambda name: True
+    rollout: Rollout, nodes: RolloutNodes, may_join: Callable[[str], bool] = lambda name: True
 ) -> Iterator[str]:
     """Yield the pending nodes that may join, in the order of their turns.
 
-    A few nodes have a part in some rollout already. The others differ from the rest of their group
+    A few nodes have a part in some rollout already. The others differ from the rest of their batch
     only by name and by being busy, so where one of them may not join, none is looked at.
     """
     admitted = {each.node for each in rollout.nodes if each.phase == "Pulling"}
 
-    def rank(name: str) -> tuple[Urgency, bool, float, Urgency, str, bool, str]:
-        pending, record = fleet.pending[name], fleet.records.get(name)
+    def rank(name: str) -> tuple[Urgency, bool, bool, float, Urgency, str, bool, str]:
+        pending, retry_at = nodes.pending[name], nodes.deferred.get(name)
         return (
             min(pending.urgency, Urgency.BROKEN),
+            pending.urgency is Urgency.POOR_WITNESS,
             name not in admitted,
-            record.retry_at.timestamp() if record and record.retry_at else 0,
+            retry_at.timestamp() if retry_at else 0,
             pending.urgency,
-            # The canary is an idle node of any zone. After it, the zones follow each other.
-            pending.zone if rollout.canary_passed else "",
-            name in fleet.busy,
+            # A canary is an idle node of any zone. After the canaries, the zones follow each other.
+            "" if pending.canary else pending.zone,
+            name in nodes.busy,
             name,
         )
 
-    unavailable = (each.unavailable for each in fleet.budgets.values())
-    involved = admitted.union(fleet.records, fleet.tainted, *unavailable)
-    first = sorted((name for name in involved if name in fleet.pending), key=rank)
-    groups = (_idle_first(names - involved, fleet.busy) for names in fleet.pending.groups())
-    ranked = merge(first, *(takewhile(may_join, each) for each in groups), key=rank)
+    unavailable = (each.unavailable for each in nodes.budgets.values())
+    involved = admitted.union(nodes.in_flight, nodes.deferred, nodes.tainted, *unavailable)
+    first = sorted((name for name in involved if name in nodes.pending), key=rank)
+    batches = (_idle_first(names - involved, nodes.busy) for names in nodes.pending.batches())
+    ranked = merge(first, *(takewhile(may_join, each) for each in batches), key=rank)
     return filter(may_join, ranked)
 
 
@@ -173,56 +213,77 @@ def _idle_first(names: Set[str], busy: Set[str]) -> Iterator[str]:
 
 
 def _under_way(
-    module: ResolvedModule, rollout: Rollout, fleet: Fleet, budget: int
+    module: ResolvedModule, rollout: Rollout, nodes: RolloutNodes, budget: int
 ) -> Iterator[Upgrade]:
-    """List the nodes that have a record. One that is only draining may still be called off."""
-    records = {name: each for name, each in fleet.records.items() if each.phase in _LISTED_AS}
-    untouched = sorted(n for n, each in records.items() if each.active and not each.started_at)
-    room = 0 if module.paused or rollout.failure else budget - len(records) + len(untouched)
-    called_off = untouched[max(room, 0) :]
-    for name, record in records.items():
-        waiting_for = fleet.waiting_for.get(name, "") if record.active else ""
+    """List the nodes that are being upgraded. One that is only draining may still be called off."""
+    was_down = {each.node for each in rollout.nodes if each.went_down}
+    kept, has_canary = 0, False
+    for name, node in sorted(
+        nodes.in_flight.items(), key=lambda each: (each[1].assignment.can_be_released, each[0])
+    ):
+        upgrade, canary = node.assignment.upgrade, is_canary(module, node)
+        assert upgrade is not None
+        is_forward = upgrade.purpose is Purpose.UPGRADE
+        is_halted = (module.paused or rollout.failure) if is_forward else not _takes_back(rollout)
+        has_no_place = is_halted or kept >= budget or (canary and has_canary)
+        called_off = bool(node.assignment.can_be_released and has_no_place)
+        kept, has_canary = kept + (not called_off), has_canary or (canary and not called_off)
+        phase, waiting_for = upgrade.phase, truncate(nodes.waiting_for.get(name, ""))
+        is_down = node.down_with_new_load or (name in was_down and not node.up)
         yield Upgrade(
             node=name,
-            phase="Done" if name in called_off else _LISTED_AS[record.phase],
-            previous=_in_short(module.key, record.previous.entry),
-            devices=record.devices,
-            rolling_back=record.rolling_back,
-            fenced_at=_in_seconds(record.tainted_at),
-            started_at=_in_seconds(record.started_at),
-            healthy_since=_in_seconds(record.healthy_since),
-            waiting_for="its upgrade is called off"
-            if name in called_off
-            else truncate(waiting_for),
+            phase="Done" if called_off else _LISTED_AS[type(phase)],
+            previous=_in_short(module.key, upgrade.fallback),
+            devices=upgrade.before.devices or None,
+            rolling_back=not is_forward,
+            started_at=_in_seconds(phase.started_at if isinstance(phase, Reloading) else None),
+            healthy_since=_in_seconds(
+                phase.healthy_since if isinstance(phase, Verifying) else None
+            ),
+            waiting_for="its upgrade is called off" if called_off else waiting_for,
+            went_down=is_down and canary and is_forward and _has_spec(module, node),
         )
 
 
-def _listed(rollout: Rollout) -> set[str]:
-    return {each.node for each in rollout.nodes}
+def _overtaken_canary(module: ResolvedModule, rollout: Rollout, nodes: RolloutNodes) -> str:
+    """Of the nodes that an edit found in mid-upgrade, name the one that goes on to the new spec."""
+    overtaken = []
+    for name, node in sorted(nodes.in_flight.items()):
+        upgrade, spec = node.assignment.upgrade, module.revision(module.revision_id, node.group)
+        assert upgrade is not None
+        if _has_spec(module, node):
+            return ""
+        is_stale = upgrade.attempt != module.attempt and not node.assignment.can_be_released
+        if is_stale and node.up and spec.is_mapped and not same_revision(upgrade.fallback, spec):
+            overtaken.append((not is_canary(module, node), name))
+    return min(overtaken)[1] if overtaken and not rollout.failure else ""
+
+
+def _has_spec(module: ResolvedModule, node: InFlight) -> bool:
+    upgrade, spec = node.assignment.upgrade, module.revision(module.revision_id, node.group)
+    is_forward = upgrade is not None and upgrade.purpose is Purpose.UPGRADE
+    return bool(upgrade and is_forward and same_revision(upgrade.goal, spec))
+
+
+def _takes_back(rollout: Rollout) -> bool:
+    return rollout.failure is not None and not rollout.failure.take_back
 
 
 def _may_start(module: ResolvedModule, rollout: Rollout, node: Pending, window_open: bool) -> bool:
     if node.urgency is Urgency.TAKE_BACK:
-        return rollout.failure is not None
+        return _takes_back(rollout)
     if module.paused or rollout.failure:
         return False
     return window_open or node.urgency is Urgency.UNVERIFIED
 
 
-def _in_short(module: Key, entry: Entry | None) -> Entry:
+def _in_short(module: Key, revision: NodeRevision) -> Entry:
     """Leave out what can be large, such as the parameters."""
-    if entry is None:
-        return Entry(module.name, module.namespace, "", ModuleConfig("", "", False, Modprobe()))
-    config = entry.config
-    modprobe = Modprobe(config.modprobe.module_name)
-    return Entry(
-        module.name,
-        module.namespace,
-        entry.service_account_name,
-        ModuleConfig(config.kernel_version, config.container_image, config.insecure_pull, modprobe),
-        version=entry.version,
-        revision=entry.revision,
-    )
+    full = revision.config or ModuleConfig("", "", False, Modprobe())
+    modprobe = Modprobe(full.modprobe.module_name)
+    config = ModuleConfig(full.kernel_version, full.container_image, full.insecure_pull, modprobe)
+    names = {"version": revision.version, "revision": revision.id.driver}
+    return replace(Entry(module.name, module.namespace, "", config), **names)
 
 
 def _in_seconds(time: datetime | None) -> datetime | None:

@@ -5,11 +5,10 @@ from typing import NamedTuple
 
 from kmm.api.core import Node, Pod
 from kmm.rules import names, pods
+from kmm.rules.module.conditions import CHECK_FAILED
 from kmm.rules.module.resolved import ResolvedModule
-from kmm.rules.rollout.records import NodeUpgrade
+from kmm.rules.node.assignment import Reloading
 from kmm.rules.text import truncate
-
-CHECK_FAILED = "its health check failed"
 
 
 class CheckState(Enum):
@@ -25,14 +24,14 @@ class Check(NamedTuple):
     message: str = ""
 
 
-def pod_name(module: ResolvedModule, node: Node, record: NodeUpgrade) -> str:
+def pod_name(module: ResolvedModule, node: Node, phase: Reloading) -> str:
     """The name changes whenever an earlier result would prove nothing."""
     name, boot = node.metadata.name, node.status.node_info.boot_id
-    identity = (name, module.key, boot, record.tainted_at, module.policy.health_check)
+    identity = (name, module.key, boot, phase.drained_at, module.policy.health_check)
     return names.unique(f"kmm-check-{name}-{module.key.name}", *identity)
 
 
-def judge(pod: Pod | None) -> Check:
+def result_of(pod: Pod | None) -> Check:
     if pod is None or pod.metadata.deleting:
         return Check(CheckState.RUNNING, "its health check has yet to start")
     ended = next((c.state.terminated for c in pod.containers if c.state.terminated), None)

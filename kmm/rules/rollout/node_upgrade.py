@@ -2,23 +2,24 @@
 
 from collections.abc import Iterable, Mapping
 from datetime import datetime
-from decimal import Decimal
 
 from msgspec import Struct
 
 from informers.resource import Key
 from kmm import labels
 from kmm.api.core import Pod
-from kmm.api.dra import Device, ResourceSlice
+from kmm.api.dra import ResourceSlice, published
 from kmm.rules import taints
+from kmm.rules.module.ledger import group_of
 from kmm.rules.module.revisions import same_driver
-from kmm.rules.node.snapshot import NodeSnapshot
-from kmm.rules.node.states import State
-from kmm.rules.rollout import drain, health_check, phases, records
+from kmm.rules.node.assignment import Assignment, Draining, Purpose, Reloading, Verifying
+from kmm.rules.rollout import drain, health_check, phases, turns
 from kmm.rules.rollout.drain import Drain, DrainScope
 from kmm.rules.rollout.health_check import Check
-from kmm.rules.rollout.phases import Progress, UpgradingNode
-from kmm.rules.rollout.records import NodeUpgrade, Phase
+from kmm.rules.rollout.judge import UpgradingNode
+from kmm.rules.rollout.phases import Progress
+from kmm.rules.rollout.snapshot import NodeSnapshot
+from kmm.rules.states import State
 
 # A Pod can be scheduled just before the node is tainted, and arrive after the drain.
 _STILL_IN_USE = (State.WAITING_FOR_HOLDERS, State.WAITING_FOR_DEPENDENTS, State.UNLOAD_FAILED)
@@ -29,7 +30,8 @@ class Readings(Struct, frozen=True):
 
     slices: tuple[ResourceSlice, ...] | None = None
     """The node's ResourceSlices, if they were needed."""
-    allocatable: Mapping[str, Decimal] = {}
+    best_in_group: int = 0
+    """The most devices that a node of its group offers now. The caches have that."""
     refusals: Mapping[Key, str] = {}
     """By Pod: why a dry run of its eviction failed."""
     error: str = ""
@@ -37,7 +39,7 @@ class Readings(Struct, frozen=True):
 
 
 class UpgradeStep(Struct, frozen=True):
-    before: NodeUpgrade | None
+    before: Assignment
     progress: Progress
     evictions: tuple[Pod, ...] = ()
     check_to_start: str = ""
@@ -50,9 +52,9 @@ class UpgradeStep(Struct, frozen=True):
 
 def is_upgrading(snapshot: NodeSnapshot, key: Key) -> bool:
     """Whether the Module's rollout has anything to do on the node, if only to clean up."""
-    node = snapshot.node
+    node, stored = snapshot.node, snapshot.view(key).assignment
     return bool(
-        labels.node_upgrade(*key) in node.metadata.annotations
+        (stored and (stored.upgrade or stored.verdict))
         or node.metadata.name in snapshot.resolve(key).upgrades
         or taints.upgraded_by(node) == key
         or _check_pods(snapshot, key)
@@ -61,18 +63,17 @@ def is_upgrading(snapshot: NodeSnapshot, key: Key) -> bool:
 
 def is_draining(snapshot: NodeSnapshot, key: Key) -> bool:
     """Whether the next step depends on who uses the node's devices."""
-    record = snapshot.view(key).upgrade
-    if record is None or taints.upgraded_by(snapshot.node) != key:
+    upgrade = snapshot.view(key).upgrade
+    if upgrade is None or taints.upgraded_by(snapshot.node) != key:
         return False
-    late = record.phase is Phase.RELOADING and snapshot.plan(key).state in _STILL_IN_USE
-    return record.phase is Phase.DRAINING or late
+    return isinstance(upgrade.phase, Draining) or snapshot.plan(key).state in _STILL_IN_USE
 
 
 def needs_slices(snapshot: NodeSnapshot, key: Key) -> bool:
-    record, plan = snapshot.view(key).upgrade, snapshot.plan(key)
-    if record is None or not record.active or not snapshot.dra_drivers(key):
+    upgrade, plan = snapshot.view(key).upgrade, snapshot.plan(key)
+    if upgrade is None or not snapshot.dra_drivers(key):
         return False
-    return record.phase is Phase.DRAINING or plan.healthy or plan.starts_plugin
+    return isinstance(upgrade.phase, Draining) or plan.healthy or plan.starts_plugin
 
 
 def drain_scope(snapshot: NodeSnapshot, key: Key) -> DrainScope:
@@ -89,46 +90,48 @@ def drain_scope(snapshot: NodeSnapshot, key: Key) -> DrainScope:
 
 def evictable(snapshot: NodeSnapshot, key: Key) -> list[Pod]:
     """Return the Pods that a drain would evict, if their disruption budgets allow."""
-    scope, record = drain_scope(snapshot, key), snapshot.view(key).upgrade
-    tainted_at = record.tainted_at if record else None
+    scope, since = drain_scope(snapshot, key), _closed_since(snapshot, key)
     users = drain.users(snapshot.workloads or (), scope)
-    return [pod for pod in users if not drain.why_not_evict(pod, scope, tainted_at)]
+    return [pod for pod in users if not drain.why_not_evict(pod, scope, since)]
 
 
 def plan_upgrade(
     snapshot: NodeSnapshot, key: Key, readings: Readings, now: datetime, watched_since: datetime
 ) -> UpgradeStep:
-    module, node = snapshot.resolve(key), snapshot.node
-    before = snapshot.view(key).upgrade or records.upgrade(node, key)
+    module, node, plan = snapshot.resolve(key), snapshot.node, snapshot.plan(key)
+    before = plan.decision.assignment or Assignment()
     draining = is_draining(snapshot, key)
     users = _plan_drain(snapshot, key, readings) if draining else Drain()
-    check_name = health_check.pod_name(module, node, before) if before else ""
     checks = {pod.metadata.name: pod for pod in _check_pods(snapshot, key)}
-    check = health_check.judge(checks.get(check_name)) if module.policy.health_check else Check()
+    check_name = _check_name(snapshot, key, before)
+    check = health_check.result_of(checks.get(check_name)) if check_name else Check()
+    dependents = before.upgrade.before.dependents if before.upgrade else ()
     seen = UpgradingNode(
         name=node.metadata.name,
-        plan=snapshot.plan(key),
+        plan=plan,
+        group=group_of(node),
         up=node.up_since is not None,
+        marked_for_removal=turns.is_marked_for_removal(node),
         taint_holder=taints.upgraded_by(node),
         users=users.waiting_for,
         evictions_due=bool(users.evictions),
         devices=_count_devices(snapshot, key, readings),
+        best_devices=_best_devices(snapshot, key, readings),
         unobserved=readings.error,
         serving_dependents=tuple(k for k in snapshot.affected_by(key) if snapshot.plan(k).healthy),
-        dependent_down=_dependent_down(snapshot, before.dependents if before else ()),
+        dependent_down=_dependent_down(snapshot, dependents),
         dependent_stuck=_dependent_stuck(snapshot, key),
         check=check,
         watched_since=watched_since,
     )
     progress = phases.advance(module, before, seen, now)
 
-    after = progress.record
-    goes_on = bool(before and after and after.phase is before.phase and not module.frozen)
-    checking = bool(after and after.phase is Phase.VERIFYING and not after.rolling_back)
-    checking = checking and module.rolling and module.policy.health_check is not None
+    old, new = (each.upgrade and each.upgrade.phase for each in (before, progress.assignment))
+    goes_on = new is not None and type(new) is type(old)
+    checking = bool(check_name) and isinstance(new, Verifying)
     spent = (pod for name, pod in checks.items() if name != check_name or not checking)
     rejected = (pod for pod in checks.values() if health_check.was_rejected(pod))
-    counts_devices = bool(after and after.reloading and seen.plan.healthy and after.devices)
+    counts_devices = progress.assignment.reloading and plan.healthy and readings.slices is not None
     return UpgradeStep(
         before,
         progress,
@@ -146,49 +149,61 @@ def stale_slices(snapshot: NodeSnapshot, key: Key, readings: Readings) -> list[R
     A healthy driver does not rewrite identical slices, so only their absence tells the new
     driver's devices from the old one's.
     """
-    record = snapshot.view(key).upgrade
-    if not (record and record.reloading and snapshot.plan(key).starts_plugin):
+    if not (snapshot.view(key).reloading and snapshot.plan(key).starts_plugin):
         return []
     drivers = snapshot.dra_drivers(key)
     return [each for each in readings.slices or () if each.spec.driver in drivers]
 
 
-def published(slices: Iterable[ResourceSlice]) -> list[Device]:
-    """Return the devices of one driver's slices. Only a pool's newest generation counts."""
-    specs = sorted((each.spec for each in slices), key=lambda spec: spec.pool.generation)
-    newest = {spec.pool.name: spec.pool.generation for spec in specs}
-    current = (spec for spec in specs if spec.pool.generation == newest[spec.pool.name])
-    return [device for spec in current for device in spec.devices]
-
-
 def _reloads_kernel_module(snapshot: NodeSnapshot, key: Key) -> bool:
-    module, record = snapshot.resolve(key), snapshot.view(key).upgrade
-    goal = module.current(snapshot.node).entry
-    if record and record.rolling_back:
-        goal = record.previous.entry
-    loaded = snapshot.plan(key).loaded
-    return loaded is not None and not same_driver(loaded, goal)
+    plan, upgrade = snapshot.plan(key), snapshot.view(key).upgrade
+    goal = upgrade.goal if upgrade else snapshot.resolve(key).current(snapshot.node)
+    return plan.loaded is not None and not same_driver(plan.loaded, goal)
+
+
+def _closed_since(snapshot: NodeSnapshot, key: Key) -> datetime | None:
+    """Return the time after which a new Pod must have come despite the taint."""
+    upgrade = snapshot.view(key).upgrade
+    match upgrade and upgrade.phase:
+        case Draining(since) | Reloading(since):
+            return since
+    return None
 
 
 def _plan_drain(snapshot: NodeSnapshot, key: Key, readings: Readings) -> Drain:
     if snapshot.workloads is None:
         return Drain((), "its Pods have yet to be read")
-    scope, record = drain_scope(snapshot, key), snapshot.view(key).upgrade
+    scope = drain_scope(snapshot, key)
     users = drain.users(snapshot.workloads, scope)
-    return drain.plan_drain(users, scope, record.tainted_at if record else None, readings.refusals)
+    return drain.plan_drain(users, scope, _closed_since(snapshot, key), readings.refusals)
+
+
+def _check_name(snapshot: NodeSnapshot, key: Key, assignment: Assignment) -> str:
+    """Name the Pod of the health check, if the node is to pass one. A way back needs none."""
+    module, upgrade = snapshot.resolve(key), assignment.upgrade
+    is_checked = upgrade and upgrade.purpose is Purpose.UPGRADE and module.policy.health_check
+    if upgrade and is_checked and isinstance(upgrade.phase, Reloading):
+        return health_check.pod_name(module, snapshot.node, upgrade.phase)
+    return ""
 
 
 def _count_devices(snapshot: NodeSnapshot, key: Key, readings: Readings) -> int | None:
     """Count what the plugin that the node should run offers. None if there is no way to."""
-    module, revision = snapshot.resolve(key), snapshot.plan(key).revision
-    plugin = revision.id.plugin if revision else None
-    if driver := module.plugin_sets.dra_driver(plugin):
-        if readings.slices is None:
-            return None
+    module, plugin = snapshot.resolve(key), snapshot.plan(key).revision.id.plugin
+    driver = module.plugin_sets.dra_driver(plugin)
+    if driver and readings.slices is not None:
         return len(published(each for each in readings.slices if each.spec.driver == driver))
-    if plugin and module.policy.resource_names:
-        return int(sum(readings.allocatable.values()))
-    return None
+    is_countable = driver or (plugin and module.policy.resource_names)
+    return snapshot.view(key).devices.offered if is_countable else None
+
+
+def _best_devices(snapshot: NodeSnapshot, key: Key, readings: Readings) -> int:
+    """A count that the whole group has lost is no fault of this node's, but none at all is."""
+    best, in_group = snapshot.view(key).devices.best, readings.best_in_group
+    at_least = 1 if best or in_group else 0
+    # While a node is on trial, a group of one has no other node to go by.
+    is_on_trial = snapshot.plan(key).turn and not snapshot.is_outdated(key)
+    return max(best if is_on_trial else min(best, in_group), at_least)
 
 
 def _dependent_down(snapshot: NodeSnapshot, dependents: Iterable[Key]) -> str:

@@ -1,127 +1,155 @@
-"""What a rollout has found out about the spec's revision: whether it is proven, or has failed."""
+"""What a rollout has found out: the ledger's new findings, and whether it has to stop."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Set
 from dataclasses import dataclass, field
+from datetime import datetime
 
-import msgspec
 from msgspec.structs import replace
 
-from informers.resource import Value
 from kmm import labels
-from kmm.api.revision import Revision
 from kmm.api.rollout import Failure, Rollout
+from kmm.rules.module.conditions import CANARIES_LOST
+from kmm.rules.module.ledger import Finding, Group, Stop
 from kmm.rules.module.resolved import ResolvedModule
-from kmm.rules.module.revisions import RevisionId, id_of
-from kmm.rules.rollout.records import NodeUpgrade, Phase
+from kmm.rules.module.revisions import RevisionId, same_revision
+from kmm.rules.node.assignment import Assignment, Failed, Passed
 
-
-class SavedProgress(Value, frozen=True):
-    """A copy of status.rollout, less its nodes, in an annotation of the spec's revision.
-
-    With it a wiped status, or a spell under another strategy, makes the rollout forget nothing.
-    """
-
-    number: int
-    """The ControllerRevision's number. Applying the revision again later gives it a new one."""
-    rollout: Rollout
+MOST_LOST_CANARIES = 2
 
 
 @dataclass(frozen=True)
-class Health:
+class Evidence:
     """What the nodes that are not upgrading show."""
 
-    healthy_with: Mapping[RevisionId, int] = field(default_factory=dict)
-    any_outdated: bool = False
-    proves_spec: bool = False
+    serving: Mapping[tuple[Group, RevisionId], int] = field(default_factory=dict)
+    """How many nodes serve well with each revision."""
+    outdated: Set[Group] = frozenset()
+    """The groups in which some node does not run the spec."""
+    has_served: bool = False
 
 
-def saved_progress(revision: Revision) -> SavedProgress | None:
-    try:
-        annotation = revision.metadata.annotations.get(labels.ROLLOUT_PROGRESS, "")
-        return msgspec.json.decode(annotation, type=SavedProgress)
-    except msgspec.DecodeError:
-        return None
+def is_news(module: ResolvedModule, finding: Finding, *, stopped: bool) -> bool:
+    """Whether the ledger has yet to hear of it. A stopped rollout's spec is proven no further."""
+    group, ledger = finding.group, module.ledger
+    revision = module.revision(finding.revision, group)
+    known = ledger.latest(group, revision)
+    if finding.revision not in module.stored or (known and known.at >= finding.at):
+        return False
+    is_spec = same_revision(revision, module.revision(module.revision_id, group))
+    return not (finding.passed and (ledger.is_proven(group, revision) or (stopped and is_spec)))
 
 
-def resumed(module: ResolvedModule, revision: Revision) -> Rollout:
-    """Return the rollout so far, started afresh if there was an edit or a retry."""
+def new_findings(
+    module: ResolvedModule,
+    assignments: Mapping[str, Assignment],
+    evidence: Evidence,
+    now: datetime,
+    *,
+    stopped: bool,
+) -> list[Finding]:
+    """Return the verdicts of upgrades or, while there are none, what serving nodes show."""
+    verdicts = (each.verdict for each in assignments.values())
+    findings = [each.finding for each in verdicts if isinstance(each, Passed | Failed)]
+    upgrading = any(each.upgrade for each in assignments.values())
+    news = [each for each in findings if is_news(module, each, stopped=stopped)]
+    shown = (
+        Finding(spec, group, True, now) for group, spec in _served(module, evidence, upgrading)
+    )
+    return news or [each for each in shown if is_news(module, each, stopped=stopped)]
+
+
+def _served(
+    module: ResolvedModule, evidence: Evidence, upgrading: bool
+) -> Iterator[tuple[Group, RevisionId]]:
+    """Yield each group's revision that is good without a canary.
+
+    After a first install, a takeover or the loss of the ledger, that is the one with which most of
+    its nodes serve. Later it can only be the spec, once all of them run it.
+    """
+    spec, ledger, most = module.revision_id, module.ledger, dict[Group, RevisionId]()
+    by_count = sorted(evidence.serving.items(), key=lambda each: (each[1], each[0][1] != spec))
+    for (group, revision), _ in by_count:
+        runs_everywhere = revision == spec and group not in evidence.outdated
+        if runs_everywhere or not ledger.has_failed(group, module.revision(revision, group)):
+            most[group] = revision
+    for group, revision in most.items():
+        good, resolved = ledger.good(group), module.revision(revision, group)
+        is_done = revision == spec and group not in evidence.outdated and not upgrading
+        if good is None or (is_done and not same_revision(good, resolved)):
+            yield group, revision
+
+
+def resumed(module: ResolvedModule, stop: Stop | None, number: int) -> Rollout:
+    """Return the rollout so far, started afresh if there was an edit or a retry.
+
+    `stop` is from the spec's ControllerRevision, and `number` is that one's.
+    """
     assert module.module is not None
-    stored, saved = module.module.status.rollout, saved_progress(revision)
-    if saved and saved.number == revision.revision:
-        stored = replace(saved.rollout, nodes=stored.nodes if stored else ())
-    plugin = module.revision_id.plugin
-    fresh = Rollout(
+    stored, plugin = module.module.status.rollout, module.revision_id.plugin
+    rollout = Rollout(
         module.revision_id.driver,
         module.attempt,
+        canary_passed=_canary_passed(module),
         plugin_revision=plugin.spec_hash if plugin else "",
-        has_served=stored is not None and stored.has_served,
+        has_served=bool(module.findings or (stored and stored.has_served)),
         observed_generation=module.module.metadata.generation,
     )
-    if stored is None or stored.revision != fresh.revision:
-        return fresh
-    # A status without a generation is from a release that rolled no plugin.
-    if stored.observed_generation and stored.plugin_revision != fresh.plugin_revision:
-        return fresh
-    fresh = replace(fresh, nodes=stored.nodes)
-    if stored.attempt != fresh.attempt:
-        return replace(fresh, canary_passed=stored.canary_passed and not stored.failure)
-    outcome = {"failure": stored.failure, "aborted": stored.aborted}
-    return replace(fresh, canary_passed=stored.canary_passed, **outcome)
+    if stored and stored.attempt == module.attempt:
+        kept = {"failure": stored.failure, "aborted": stored.aborted}
+        rollout = replace(rollout, nodes=stored.nodes, lost_canaries=stored.lost_canaries, **kept)
+    if stop and (stop.number, stop.attempt) == (number, module.attempt):
+        rollout = replace(rollout, failure=stop.failure, aborted=stop.aborted)
+    return rollout
 
 
 def concluded(
-    module: ResolvedModule, rollout: Rollout, records: Mapping[str, NodeUpgrade], health: Health
+    module: ResolvedModule,
+    rollout: Rollout,
+    assignments: Mapping[str, Assignment],
+    evidence: Evidence,
 ) -> Rollout:
-    """Add what the nodes' records and the administrator say."""
+    """Add what the nodes' verdicts, their disappearance and the administrator say."""
     assert module.module is not None
-    ours = {n: each for n, each in sorted(records.items()) if each.revision == module.revision_id}
-    failure, passed = rollout.failure, rollout.canary_passed
-    for name, record in ours.items():
-        failed = record.failure and record.rolling_back and record.phase is not Phase.DEFERRED
-        if failed and record.attempt == rollout.attempt and (not failure or failure.node == name):
-            failure = Failure(name, record.failure[:2000], record.previous.id.driver)
-        passed = passed or (record.phase is Phase.DONE and not record.rolling_back)
+    failure, last_good = rollout.failure, _last_good(module)
+    for name, assignment in sorted(assignments.items()):
+        match assignment.verdict:
+            case Failed(_, message, module.attempt, take_back):
+                is_first = failure is None or take_back > failure.take_back
+                if is_first or (failure and (failure.node, failure.take_back) == (name, take_back)):
+                    failure = Failure(name, message, last_good, take_back)
+    lost = _lost_canaries(rollout, assignments)
+    if len(lost) >= MOST_LOST_CANARIES and failure is None:
+        failure = Failure(lost[-1], f"{CANARIES_LOST}: {', '.join(lost)}", last_good)
     aborted = module.module.metadata.annotations.get(labels.ROLLOUT_ABORT) == rollout.attempt
     if aborted and failure is None:
-        last_good = next(
-            (each for each in module.proven if id_of(each) != module.revision_id), None
-        )
-        failure = Failure("", "it was aborted", last_good.driver if last_good else "")
-    overtaken = sorted(
-        name
-        for name, each in records.items()
-        if name not in ours and each.active and each.started_at
-    )
-    has_canary = passed or failure or any(not each.rolling_back for each in ours.values())
+        failure = Failure("", "it was aborted", last_good)
     return replace(
         rollout,
-        canary_passed=passed,
         failure=failure,
         aborted=rollout.aborted or aborted,
-        has_served=bool(rollout.has_served or module.proven or health.healthy_with or records),
-        canary="" if has_canary or not overtaken else overtaken[0],
+        has_served=bool(rollout.has_served or evidence.has_served or assignments),
+        lost_canaries=lost,
     )
 
 
-def newly_proven(
-    module: ResolvedModule, rollout: Rollout | None, health: Health, *, upgrading: bool
-) -> RevisionId | None:
-    """Return the revision that should be the latest proven one, if the nodes show which."""
-    spec = module.revision_id
-    failed = rollout is not None and rollout.failure is not None
-    if rollout and rollout.canary_passed and not failed:
-        return spec
-    serves_everywhere = spec in health.healthy_with and not (health.any_outdated or upgrading)
-    if serves_everywhere and not failed and (health.proves_spec or module.is_proven):
-        return spec
-    if module.proven:
-        return None
-    # After a first install or a takeover, that is the revision with which most nodes serve.
-    candidates = [each for each in health.healthy_with if not (each == spec and failed)]
-    return max(candidates, key=lambda r: (health.healthy_with[r], r != spec), default=None)
+def _lost_canaries(rollout: Rollout, assignments: Mapping[str, Assignment]) -> tuple[str, ...]:
+    """A driver that hangs its node may have the Node deleted before the deadline."""
+    if any(isinstance(each.verdict, Passed) for each in assignments.values()):
+        return ()
+    down = (each.node for each in rollout.nodes if each.went_down)
+    gone = (name for name in down if not assignments.get(name, Assignment()).upgrade)
+    return (*rollout.lost_canaries, *gone)[:MOST_LOST_CANARIES]
 
 
-def disproven(module: ResolvedModule, rollout: Rollout | None) -> bool:
-    """Whether the spec's revision has failed since its proof, and another can take its place."""
-    has_other = any(each != module.revision_id for each in module.proven_ids)
-    return rollout is not None and rollout.failure is not None and has_other
+def _canary_passed(module: ResolvedModule) -> bool:
+    spec, ledger = module.revision_id, module.ledger
+    return any(
+        each.node and ledger.is_proven(each.group, module.revision(spec, each.group))
+        for each in module.findings
+        if each.revision == spec
+    )
+
+
+def _last_good(module: ResolvedModule) -> str:
+    earlier = (each for each in module.findings if each.revision != module.revision_id)
+    return next((each.revision.driver for each in earlier if each.passed), "")

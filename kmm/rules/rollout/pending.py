@@ -5,7 +5,7 @@ from enum import IntEnum, auto
 from typing import NamedTuple
 
 from informers.resource import Key
-from kmm.api.nmc import Entry
+from kmm.rules.module.revisions import NOTHING, NodeRevision
 
 
 class Urgency(IntEnum):
@@ -16,6 +16,8 @@ class Urgency(IntEnum):
     BROKEN = auto()
     """It has no working driver, and so nothing to lose."""
     UPGRADE = auto()
+    POOR_WITNESS = auto()
+    """It would be a canary, and lacks devices, so it could prove nothing."""
 
 
 class Pending(NamedTuple):
@@ -24,17 +26,19 @@ class Pending(NamedTuple):
     urgency: Urgency
     zone: str = ""
     """Its value of the topologyKey."""
-    previous: Entry | None = None
+    fallback: NodeRevision = NOTHING
     interrupts: tuple[Key, ...] = ()
     """The other Modules that its upgrade takes out of service."""
+    canary: bool = False
+    """Its goal is unproven for its group."""
 
 
 class PendingNodes(Mapping[str, Pending]):
-    """By name, and also in groups, so that a rollout need not rank thousands to admit a few."""
+    """By name, and also in batches, so that a rollout need not rank thousands to admit a few."""
 
     def __init__(self, nodes: Mapping[str, Pending] | None = None) -> None:
         self._by_name: dict[str, Pending] = {}
-        self._groups: dict[Pending, set[str]] = {}
+        self._batches: dict[Pending, set[str]] = {}
         for name, pending in (nodes or {}).items():
             self.file(name, pending)
 
@@ -47,26 +51,26 @@ class PendingNodes(Mapping[str, Pending]):
     def __len__(self) -> int:
         return len(self._by_name)
 
-    def groups(self) -> Iterable[Set[str]]:
-        """The nodes of a group have the same urgency and zone, and interrupt the same Modules."""
-        return self._groups.values()
+    def batches(self) -> Iterable[Set[str]]:
+        """The nodes of a batch differ only in what they would go back to."""
+        return self._batches.values()
 
     def file(self, name: str, pending: Pending | None) -> None:
         if before := self._by_name.pop(name, None):
-            group = _group_of(before)
-            self._groups[group].remove(name)
-            if not self._groups[group]:
-                del self._groups[group]
+            batch = _batch_of(before)
+            self._batches[batch].remove(name)
+            if not self._batches[batch]:
+                del self._batches[batch]
         if pending:
             self._by_name[name] = pending
-            self._groups.setdefault(_group_of(pending), set()).add(name)
+            self._batches.setdefault(_batch_of(pending), set()).add(name)
 
     def copy(self) -> "PendingNodes":
         copied = PendingNodes()
         copied._by_name = self._by_name.copy()
-        copied._groups = {group: names.copy() for group, names in self._groups.items()}
+        copied._batches = {batch: names.copy() for batch, names in self._batches.items()}
         return copied
 
 
-def _group_of(pending: Pending) -> Pending:
-    return pending._replace(previous=None)
+def _batch_of(pending: Pending) -> Pending:
+    return pending._replace(fallback=NOTHING)

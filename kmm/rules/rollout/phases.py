@@ -1,23 +1,34 @@
-"""One node's way through a rolling upgrade: Draining, Reloading, Verifying, Done.
+"""One node's way through an upgrade: Draining, Reloading, Verifying.
 
 The rollout admits a node by listing it in status.rollout.nodes. From the pull of its images on,
-the node's own record says how far it has come. It has the upgrade taint in the first three phases,
-and its kernel and plugin are touched only from Reloading on.
+the node's own assignment says how far it has come. A take-back and a rollback go the same way.
 """
 
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
-from msgspec import Struct
 from msgspec.structs import replace
 
-from informers.resource import Key
 from kmm.rules.module.resolved import ResolvedModule
-from kmm.rules.node.model import NodePlan
-from kmm.rules.node.states import State
-from kmm.rules.rollout import windows
-from kmm.rules.rollout.health_check import Check, CheckState
-from kmm.rules.rollout.records import NodeUpgrade, Phase
+from kmm.rules.module.revisions import same_driver, same_revision
+from kmm.rules.node.assignment import (
+    Assignment,
+    Baseline,
+    Draining,
+    Failed,
+    NodeUpgrade,
+    NoVerdict,
+    Origin,
+    Passed,
+    Purpose,
+    Reloading,
+    Verdict,
+    Verifying,
+)
+from kmm.rules.rollout import judge, outcome, windows
+from kmm.rules.rollout.health_check import CheckState
+from kmm.rules.rollout.judge import UpgradingNode
+from kmm.rules.states import State
 
 LEAST_DEFERRAL = timedelta(seconds=10)
 TIME_TO_EVICT = timedelta(seconds=10)
@@ -31,65 +42,42 @@ _NOT_ITS_FAULT = (
     State.TAINTED,
     State.NODE_PRESSURE,
 )
-
-
-class UpgradingNode(Struct, frozen=True):
-    """What is observed of a node that is admitted, or has an upgrade record."""
-
-    name: str
-    plan: NodePlan
-    up: bool = True
-    taint_holder: Key | None = None
-    users: str = ""
-    """Who still uses the devices, and why."""
-    evictions_due: bool = False
-    devices: int | None = None
-    """How many it offers, if the Module gives a way to count them."""
-    unobserved: str = ""
-    """Why its Pods or its devices could not be read."""
-    serving_dependents: tuple[Key, ...] = ()
-    dependent_down: str = ""
-    """Which of the dependents in its record does not serve, and why."""
-    dependent_stuck: str = ""
-    """Which dependent fails to unload, and why. Waiting will not help that."""
-    check: Check = Check()
-    watched_since: datetime | None = None
-    """When this manager took over. Before that, perhaps none was there to move the node on."""
+_BROKEN = (State.LOAD_FAILED, State.PLUGIN_FAILED, State.STARTING_PLUGIN)
 
 
 class Progress(NamedTuple):
-    record: NodeUpgrade | None
+    assignment: Assignment
     waiting_for: str = ""
     timer: datetime | None = None
     """When the passing of time alone would change the answer."""
+    verdict: Verdict | None = None
+    """Set in the step that reaches one, also about a rollback."""
 
 
 def advance(
-    module: ResolvedModule, record: NodeUpgrade | None, node: UpgradingNode, now: datetime
+    module: ResolvedModule, assignment: Assignment, node: UpgradingNode, now: datetime
 ) -> Progress:
     """Take the node one phase on, if it is ready for that."""
-    if module.frozen:
-        return Progress(record)
-    if not module.rolling:
-        return Progress(record if record and _is_worth_resuming(module, record) else None)
-    if record is None or record.phase is Phase.DEFERRED:
-        return _begin(module, record, node, now)
-    if record.phase is Phase.DONE:
-        return _finish(module, record, node, now)
-    if not node.plan.selected or node.plan.state is State.WAITING_FOR_REBOOT:
-        return Progress(None)  # A dependent that never unloads can pin the kernel module.
-    if record.started_at is None:
-        return _drain_untouched(module, record, node, now)
-    if redirected := _follow_edit(module, record, node):
-        return Progress(redirected, "the spec has changed")
-    if module.rollout and module.rollout.aborted and not record.rolling_back:
-        return Progress(replace(_drain_again(record), rolling_back=True), "the rollout is aborted")
-    reboots = module.policy.reload == "Reboot" and record.reloading and node.plan.leaving
-    if reboots and not record.drained_for_reboot:
-        return Progress(_drain_again(record), "a reboot needs the whole node drained")
-    if record.phase is Phase.DRAINING or node.taint_holder != module.key:
-        return _drain(module, record, node, now)
-    return _verify(module, record, node, now)
+    upgrade = assignment.upgrade
+    if upgrade is None:
+        return _begin(module, _forget_verdict(module, assignment, node), node, now)
+    if assignment.can_be_released:
+        return _drain_untouched(module, assignment, upgrade, node, now)
+    if node.marked_for_removal and not node.up:
+        return Progress(replace(assignment, revision=upgrade.fallback, upgrade=None))
+    if node.plan.state is State.WAITING_FOR_REBOOT:
+        return _release(assignment)  # A dependent that never unloads has pinned the kernel module.
+    if turned := _follow_orders(module, upgrade, node, now):
+        return Progress(_turn_round(assignment, turned, node), "the spec has changed or is aborted")
+    match upgrade.phase:
+        case Reloading(drained_for_reboot=False) if _reboots(module) and node.plan.leaving:
+            return _enter(assignment, Draining(now), "a reboot needs the whole node drained")
+        case Reloading() as phase if node.taint_holder == module.key:
+            return _verify(module, assignment, upgrade, phase, node, now)
+        case Reloading():
+            return _enter(assignment, Draining(now), "it has lost its taint")
+        case Draining() as phase:
+            return _drain(module, assignment, upgrade, phase, node, now)
 
 
 def is_admitted(module: ResolvedModule, node: UpgradingNode) -> bool:
@@ -99,191 +87,235 @@ def is_admitted(module: ResolvedModule, node: UpgradingNode) -> bool:
         listed is not None
         and turn is not None
         and listed.phase in ("Pulling", "Draining")
-        and listed.rolling_back == turn.take_back
+        and listed.rolling_back == (turn.purpose is Purpose.TAKE_BACK)
     )
-
-
-def _is_worth_resuming(module: ResolvedModule, record: NodeUpgrade) -> bool:
-    """Under another strategy, a canary is remembered in case the Module turns Rolling again."""
-    unproven = not module.is_proven
-    touched = record.active and record.started_at is not None
-    return touched and unproven and not module.gone and record.revision == module.revision_id
 
 
 def _begin(
-    module: ResolvedModule, deferred: NodeUpgrade | None, node: UpgradingNode, now: datetime
+    module: ResolvedModule, assignment: Assignment, node: UpgradingNode, now: datetime
 ) -> Progress:
-    plan, turn = node.plan, node.plan.turn
-    if deferred and (turn is None or deferred.attempt != module.attempt):
-        deferred = None
-    if turn is None or not is_admitted(module, node):
-        return Progress(deferred)
-    if deferred and deferred.retry_at and now < deferred.retry_at:
-        return Progress(deferred)
-    if not plan.pulled:
-        return Progress(deferred, str(plan.reason))
+    turn, retry_at = node.plan.turn, assignment.retry_at
+    if turn is None or not is_admitted(module, node) or (retry_at and now < retry_at):
+        return Progress(assignment)
+    if not node.plan.pulled:
+        return Progress(assignment, str(node.plan.reason))
     if node.taint_holder not in (None, module.key):
-        return Progress(deferred, f"the Module {node.taint_holder} is upgrading this node")
-    repairs = turn.take_back or turn.unverified
+        return Progress(assignment, f"the Module {node.taint_holder} is upgrading this node")
+    is_verified = same_revision(assignment.revision, turn.goal)
+    repairs = is_verified or turn.purpose is Purpose.TAKE_BACK
     if not repairs and not windows.schedule(module.policy.windows, now).is_open:
-        return Progress(deferred, "the window has closed")
-    record = NodeUpgrade(
-        Phase.DRAINING,
-        module.revision_id,
-        turn.previous,
-        module.attempt,
-        rolling_back=turn.take_back,
-        dependents=node.serving_dependents,
-        tainted_at=now,
-        # A node that does not run its previous revision has been touched already.
-        started_at=now if plan.revision and plan.revision.id != turn.previous.id else None,
+        return Progress(assignment, "the window has closed")
+    # A node that has the unproven revision already may well be broken by it.
+    best = node.best_devices
+    before = (
+        Baseline(False, best, best, node.serving_dependents) if is_verified else _baseline(node)
     )
-    return Progress(record)
+    upgrade = NodeUpgrade(
+        turn.purpose, turn.goal, turn.fallback, module.attempt, now, Draining(now), before
+    )
+    most = max(assignment.best_devices, node.devices or 0)
+    return Progress(replace(assignment, upgrade=upgrade, best_devices=most))
+
+
+def _baseline(node: UpgradingNode) -> Baseline:
+    """A node that is still on its way up, say after a reboot, is taken to be as well as ever."""
+    plan, best, dependents = node.plan, node.best_devices, node.serving_dependents
+    if plan.healthy and node.devices is not None:
+        return Baseline(
+            node.devices < best, node.devices, max(node.devices, best), dependents, True
+        )
+    is_broken = plan.state in _BROKEN
+    return Baseline(is_broken, 0 if is_broken else best, best, dependents)
 
 
 def _drain_untouched(
-    module: ResolvedModule, record: NodeUpgrade, node: UpgradingNode, now: datetime
+    module: ResolvedModule,
+    assignment: Assignment,
+    upgrade: NodeUpgrade,
+    node: UpgradingNode,
+    now: datetime,
 ) -> Progress:
     """Until its reload begins, a node can still be released as it is."""
+    turn = node.plan.turn
     if module.rollout is None:
-        return Progress(record, "the rollout has yet to see the latest spec")
-    if record.revision != module.revision_id or not is_admitted(module, node):
-        return Progress(None)
-    if node.devices is not None:
-        record = replace(record, devices=max(node.devices, record.devices or 0))
+        return Progress(assignment, "the rollout has yet to see the latest spec")
+    if not (turn and is_admitted(module, node) and same_revision(turn.goal, upgrade.goal)):
+        return _release(assignment)
     if not node.plan.pulled:
-        return Progress(record, str(node.plan.reason))
-    return _drain(module, record, node, now)
+        return Progress(assignment, str(node.plan.reason))
+    old, before = upgrade.before, _baseline(node)
+    # A node that has booted, or whose plugin restarts, has not broken for that.
+    if node.unobserved or (before.broken > old.broken and not (old.serving and before.serving)):
+        before = replace(old, serving=old.serving and node.plan.healthy)
+    upgrade = replace(upgrade, goal=turn.goal, attempt=module.attempt, before=before)
+    assert isinstance(upgrade.phase, Draining)
+    return _drain(module, replace(assignment, upgrade=upgrade), upgrade, upgrade.phase, node, now)
 
 
 def _drain(
-    module: ResolvedModule, record: NodeUpgrade, node: UpgradingNode, now: datetime
+    module: ResolvedModule,
+    assignment: Assignment,
+    upgrade: NodeUpgrade,
+    phase: Draining,
+    node: UpgradingNode,
+    now: datetime,
 ) -> Progress:
     if node.taint_holder != module.key:
         other = node.taint_holder and f"the Module {node.taint_holder} is upgrading this node"
-        return Progress(replace(record, phase=Phase.DRAINING, healthy_since=None), other or "")
+        return Progress(assignment, other or "")
     if not (blocker := node.unobserved or node.users):
-        record = replace(record, drained_for_reboot=module.policy.reload == "Reboot")
-        return Progress(replace(record, phase=Phase.RELOADING, tainted_at=now, started_at=now))
-    record = replace(record, tainted_at=record.tainted_at or now)
+        origin = Origin.UPGRADE if upgrade.purpose is Purpose.UPGRADE else Origin.ROLLBACK
+        moved = replace(assignment, revision=upgrade.goal, origin=origin, tried="")
+        return _enter(moved, Reloading(now, now, drained_for_reboot=_reboots(module)))
     timeout = module.policy.drain_timeout_seconds
     # A node that has failed, or is half-way to another revision, cannot be released as it is.
-    unfit = record.failure or (record.started_at and not node.plan.healthy)
-    if timeout is None or record.tainted_at is None or unfit:
-        return Progress(record, blocker)
-    limit = record.tainted_at + timedelta(seconds=timeout)
-    if node.evictions_due:
-        limit += TIME_TO_EVICT
+    is_fit = assignment.can_be_released or (node.plan.healthy and not assignment.verdict)
+    if timeout is None or not is_fit:
+        return Progress(assignment, blocker)
+    limit = phase.tainted_at + timedelta(seconds=timeout) + TIME_TO_EVICT * node.evictions_due
     if now < limit:
-        return Progress(record, blocker, limit)
-    return _defer(module, record, f"it did not drain in {timeout} s: {blocker}", now, timeout)
+        return Progress(assignment, blocker, limit)
+    why = f"it did not drain in {timeout} s: {blocker}"
+    verdict = NoVerdict(why, module.attempt, now + max(timedelta(seconds=timeout), LEAST_DEFERRAL))
+    return Progress(replace(assignment, upgrade=None, verdict=verdict), why, verdict=verdict)
 
 
-def _follow_edit(
-    module: ResolvedModule, record: NodeUpgrade, node: UpgradingNode
+def _follow_orders(
+    module: ResolvedModule, upgrade: NodeUpgrade, node: UpgradingNode, now: datetime
 ) -> NodeUpgrade | None:
-    """After an edit, one of the reloading nodes becomes the new canary and the others go back."""
-    rollout = module.rollout
-    if rollout is None or module.paused or record.revision == module.revision_id:
+    """Turn a node round after an abort or an edit. One that an edit overtakes is the new canary."""
+    rollout, spec = module.rollout, module.revision(module.revision_id, node.group)
+    if rollout is None:
         return None
-    goes_back = rollout.canary != node.name
-    if goes_back and record.rolling_back:
+    is_forward, has_spec = upgrade.purpose is Purpose.UPGRADE, same_revision(upgrade.goal, spec)
+    if rollout.aborted and is_forward and has_spec:
+        if not module.ledger.has_passed(node.group, spec):
+            return _turned_back(module, upgrade, now)
+        # A node that is well again finishes. The way back has its own canary, and may be closed.
+        swapped = {"goal": upgrade.fallback, "fallback": upgrade.goal, "purpose": Purpose.TAKE_BACK}
+        return None if node.plan.healthy else _drained_again(module, upgrade, now, **swapped)
+    if has_spec or module.paused:
         return None
-    return replace(
-        _drain_again(record),
-        revision=module.revision_id,
-        attempt=module.attempt,
-        rolling_back=goes_back,
-        failure="",
-    )
+    if rollout.canary == node.name and upgrade.attempt != module.attempt:
+        return _drained_again(module, upgrade, now, purpose=Purpose.UPGRADE, goal=spec)
+    return _turned_back(module, upgrade, now) if is_forward else None
 
 
 def _verify(
-    module: ResolvedModule, record: NodeUpgrade, node: UpgradingNode, now: datetime
+    module: ResolvedModule,
+    assignment: Assignment,
+    upgrade: NodeUpgrade,
+    phase: Reloading,
+    node: UpgradingNode,
+    now: datetime,
 ) -> Progress:
+    lacks = node.unobserved or judge.shortfall(upgrade, node)
+    upgrade = replace(upgrade, phase=_next_phase(phase, node, lacks, now))
+    assignment, why = replace(assignment, upgrade=upgrade), lacks or node.check.message
     if node.unobserved:
-        return _stop_the_clock(module, record, node.unobserved, now)
-    lacks = why_unhealthy(record, node)
-    check = Check() if record.rolling_back or lacks else node.check
-    if not lacks and check.state is CheckState.PASSED:
-        since = record.healthy_since or now
-        enough = since + timedelta(seconds=module.policy.min_ready_seconds)
-        if now < enough:
-            return Progress(replace(record, phase=Phase.VERIFYING, healthy_since=since), "", enough)
-        return _finish(module, replace(record, phase=Phase.DONE), node, now)
-
-    phase = Phase.RELOADING if lacks else Phase.VERIFYING
-    record, lacks = replace(record, phase=phase, healthy_since=None), lacks or check.message
-    if node.up and node.plan.state in _NOT_ITS_FAULT and not node.dependent_stuck:
-        return _stop_the_clock(module, record, lacks, now)
-    deadline = _deadline(module, record, node, now)
-    if now < deadline and check.state is not CheckState.FAILED:
-        return Progress(record, lacks, deadline)
-    if not record.rolling_back:
-        failed = replace(_drain_again(record), rolling_back=True, failure=lacks)
-        return Progress(replace(failed, attempt=module.attempt), lacks)
-    # Nothing more can be tried, and the taint would keep all other work off the node for good.
-    failure = f"{record.failure}; and after its rollback, {lacks}" if record.failure else lacks
-    deferral = timedelta(seconds=module.policy.progress_deadline_seconds)
-    record = replace(record, phase=Phase.DONE, failure=failure, attempt=module.attempt)
-    return Progress(replace(record, retry_at=now + deferral), lacks)
+        return Progress(assignment, why)
+    if verdict := judge.judge(module, assignment, node, now):
+        return _conclude(module, assignment, upgrade, verdict, node, now)._replace(verdict=verdict)
+    if enough := judge.verified_at(module, upgrade):
+        return Progress(assignment, "", enough)
+    return Progress(
+        assignment, why, None if _is_held_up(node) else judge.deadline(module, upgrade, node)
+    )
 
 
-def why_unhealthy(record: NodeUpgrade, node: UpgradingNode) -> str:
-    """Say what the node lacks, the health check apart."""
-    if not node.up:
-        return "the node is not ready"
-    if not node.plan.healthy:
-        return node.users or node.dependent_stuck or str(node.plan.reason)
-    if node.devices is not None and node.devices < (record.devices or 0):
-        return f"it offers {node.devices} of the {record.devices} devices that it had"
-    return node.dependent_down
+def _next_phase(phase: Reloading, node: UpgradingNode, lacks: str, now: datetime) -> Reloading:
+    """Stop the deadline's clock while the node waits for others, and let it go on afterwards."""
+    if node.unobserved:
+        return replace(phase, paused_at=phase.paused_at or now)
+    paused_at = (phase.paused_at or now) if lacks and _is_held_up(node) else None
+    started_at = phase.started_at
+    if phase.paused_at and not paused_at:
+        started_at += now - phase.paused_at
+    clock = (phase.drained_at, started_at, paused_at, phase.drained_for_reboot)
+    if lacks:
+        return Reloading(*clock)
+    since = phase.healthy_since if isinstance(phase, Verifying) else None
+    return Verifying(*clock, (since or now) if node.check.state is CheckState.PASSED else None)
 
 
-def _deadline(
-    module: ResolvedModule, record: NodeUpgrade, node: UpgradingNode, now: datetime
-) -> datetime:
-    began = record.started_at or now
-    if node.watched_since and not node.plan.state.failed:
-        began = max(began, node.watched_since)
-    return began + timedelta(seconds=module.policy.progress_deadline_seconds)
+def _is_held_up(node: UpgradingNode) -> bool:
+    return node.up and node.plan.state in _NOT_ITS_FAULT and not node.dependent_stuck
 
 
-def _stop_the_clock(
-    module: ResolvedModule, record: NodeUpgrade, why: str, now: datetime
+def _conclude(
+    module: ResolvedModule,
+    assignment: Assignment,
+    upgrade: NodeUpgrade,
+    verdict: Verdict,
+    node: UpgradingNode,
+    now: datetime,
 ) -> Progress:
-    """Give the time back, in steps of a tenth of the deadline so that it takes few writes."""
-    step = timedelta(seconds=max(module.policy.progress_deadline_seconds / 10, 1))
-    began = record.started_at if record.started_at and now - record.started_at <= step else now
-    return Progress(replace(record, started_at=began), why, began + step * 1.1)
+    is_as_before = judge.verified_at(module, upgrade) is not None
+    why = "" if is_as_before or isinstance(verdict, Passed) else verdict.message
+    if upgrade.purpose is Purpose.ROLLBACK:
+        # Nothing more can be tried, and the taint would keep all other work off the node for good.
+        first = assignment.verdict
+        if why and isinstance(first, Failed | NoVerdict):
+            retry_at = now + timedelta(seconds=module.policy.progress_deadline_seconds)
+            message = f"{first.message}; and after its rollback, {why}"[:2000]
+            first = replace(first, message=message, retry_at=max(retry_at, first.retry_at or now))
+        return Progress(replace(assignment, upgrade=None, verdict=first), why)
+    if isinstance(verdict, Passed):
+        passed = replace(assignment, upgrade=None, verdict=verdict, tried="Passed")
+        return Progress(_forget_verdict(module, passed, node))
+    has_goal = not node.plan.loaded or same_driver(node.plan.loaded, upgrade.goal)
+    is_good = has_goal and module.ledger.has_passed(node.group, upgrade.goal)
+    is_no_worse = (is_as_before and upgrade.before.serving) or (is_good and upgrade.before.broken)
+    if isinstance(verdict, NoVerdict) and is_no_worse:
+        # The node is no worse off, so it keeps the revision.
+        return Progress(replace(assignment, upgrade=None, verdict=None, tried="NoVerdict"))
+    back = _turned_back(module, upgrade, now)
+    return Progress(replace(_turn_round(assignment, back, node), verdict=verdict), verdict.message)
 
 
-def _finish(
-    module: ResolvedModule, record: NodeUpgrade, node: UpgradingNode, now: datetime
-) -> Progress:
-    """Keep the record until the rollout has stored what the node found out about the revision."""
-    rollout = module.rollout
-    if rollout is None:
-        return Progress(record)
-    about_this_spec = record.revision == module.revision_id
-    stored = rollout.failure
-    if about_this_spec and record.failure and record.attempt == module.attempt:
-        if stored is None or (stored.node == node.name and stored.message != record.failure):
-            return Progress(record)
-    elif about_this_spec and not record.rolling_back and not (rollout.canary_passed or stored):
-        return Progress(record)
-    if record.retry_at and node.plan.turn and node.plan.turn.take_back:
-        return Progress(replace(record, phase=Phase.DEFERRED))
-    return Progress(None)
+def _forget_verdict(
+    module: ResolvedModule, assignment: Assignment, node: UpgradingNode
+) -> Assignment:
+    """A failure stays while it stops the rollout, so that a restore does not restart that."""
+    match assignment.verdict:
+        case Passed(finding):
+            needed = outcome.is_news(module, finding, stopped=module.stopped)
+        case Failed(finding, attempt=attempt):
+            needed = attempt == module.attempt or outcome.is_news(module, finding, stopped=False)
+        case NoVerdict(attempt=attempt):
+            spec = module.revision(module.revision_id, node.group)
+            is_done = same_revision(assignment.revision, spec) and node.plan.turn is None
+            needed = attempt == module.attempt and not is_done
+        case None:
+            return assignment
+    return assignment if needed else replace(assignment, verdict=None)
 
 
-def _defer(
-    module: ResolvedModule, record: NodeUpgrade, why: str, now: datetime, seconds: int
-) -> Progress:
-    retry_at = now + max(timedelta(seconds=seconds), LEAST_DEFERRAL)
-    deferred = replace(record, phase=Phase.DEFERRED, failure=why, attempt=module.attempt)
-    return Progress(replace(deferred, retry_at=retry_at), why)
+def _turn_round(assignment: Assignment, upgrade: NodeUpgrade, node: UpgradingNode) -> Assignment:
+    """An empty kernel must not get the abandoned revision while the node is drained again."""
+    is_empty = assignment.revision.has_loader and node.plan.loaded is None
+    revision = upgrade.goal if is_empty else assignment.revision
+    return replace(assignment, upgrade=upgrade, revision=revision)
 
 
-def _drain_again(record: NodeUpgrade) -> NodeUpgrade:
-    return replace(record, phase=Phase.DRAINING, tainted_at=None, healthy_since=None)
+def _turned_back(module: ResolvedModule, upgrade: NodeUpgrade, now: datetime) -> NodeUpgrade:
+    return _drained_again(module, upgrade, now, purpose=Purpose.ROLLBACK, goal=upgrade.fallback)
+
+
+def _drained_again(
+    module: ResolvedModule, upgrade: NodeUpgrade, now: datetime, **changes: object
+) -> NodeUpgrade:
+    return replace(upgrade, attempt=module.attempt, began=now, phase=Draining(now), **changes)
+
+
+def _enter(assignment: Assignment, phase: Draining | Reloading, why: str = "") -> Progress:
+    assert assignment.upgrade is not None
+    return Progress(replace(assignment, upgrade=replace(assignment.upgrade, phase=phase)), why)
+
+
+def _release(assignment: Assignment) -> Progress:
+    return Progress(replace(assignment, upgrade=None))
+
+
+def _reboots(module: ResolvedModule) -> bool:
+    return module.policy.reload == "Reboot"

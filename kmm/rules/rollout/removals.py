@@ -4,12 +4,16 @@ from collections.abc import Collection, Mapping
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
+import msgspec
+
+from informers.resource import Key, Value
 from kmm import labels
-from kmm.rules.module.conditions import Problem
+from kmm.api.core import Node
+from kmm.api.module import Module
+from kmm.api.rollout import HeldRemoval
+from kmm.rules import names
 from kmm.rules.module.resolved import ResolvedModule
-from kmm.rules.node.states import State
 from kmm.rules.rollout.admission import count
-from kmm.rules.rollout.records import Removal
 from kmm.rules.text import join_first
 
 PERIOD = timedelta(minutes=10)
@@ -17,10 +21,26 @@ SETTLING = timedelta(seconds=2)
 """Labels that one command removes vanish one by one. The first must not slip through alone."""
 
 
+class Removal(Value, frozen=True):
+    """Permission for a node to lose the driver, in an annotation of the Node."""
+
+    at: datetime
+    approved: bool = False
+    """An administrator gave it, so it does not count against maxRemovals."""
+
+
+def permit_of(node: Node, module: Key) -> Removal | None:
+    try:
+        text = node.metadata.annotations.get(labels.node_removal(*module), "")
+        return msgspec.json.decode(text, type=Removal)
+    except msgspec.DecodeError:
+        return None
+
+
 class RemovalPlan(NamedTuple):
     permits: dict[str, Removal | None]
     """Changes to the nodes' annotations; None removes one that has expired."""
-    problem: Problem | None = None
+    held: HeldRemoval | None = None
     timer: datetime | None = None
 
 
@@ -43,9 +63,8 @@ def plan_removals(
     waiting, limit = [name for name in held if name not in permitted], module.policy.max_removals
     if not waiting or limit is None:
         return plan
-    metadata = module.module.metadata
-    if metadata.annotations.get(labels.APPROVE_REMOVAL) == str(metadata.generation):
-        return plan._replace(permits=plan.permits | dict.fromkeys(waiting, Removal(now, True)))
+    if approved := _approved(module.module, waiting):
+        return plan._replace(permits=plan.permits | dict.fromkeys(approved, Removal(now, True)))
 
     counted = sum(not each.approved for each in recent.values())
     allowed = count(limit, len({*assigned, *held, *recent}))
@@ -55,7 +74,22 @@ def plan_removals(
             f" in the last ten minutes, and maxRemovals allows {allowed}; undo the change, or run"
             f" kmm rollout approve {module.key.name}"
         )
-        return plan._replace(problem=Problem(State.REMOVAL_HELD, message, failed=True))
+        named = (names.digest(name) for name in sorted(waiting))
+        approval = " ".join((str(module.module.metadata.generation), *named))
+        return plan._replace(held=HeldRemoval(message, approval))
     if now < held_since + SETTLING:
         return plan._replace(timer=held_since + SETTLING)
     return plan._replace(permits=plan.permits | dict.fromkeys(waiting, Removal(now)))
+
+
+def _approved(module: Module, waiting: Collection[str]) -> list[str]:
+    """An approval names a generation and nodes. The generation alone means the status's nodes."""
+    approval, held = (
+        module.metadata.annotations.get(labels.APPROVE_REMOVAL, ""),
+        module.status.held_removal,
+    )
+    if held and held.approval.startswith(f"{approval} "):
+        approval = approval if " " in approval else held.approval
+    generation, _, rest = approval.partition(" ")
+    named = set(rest.split()) if generation == str(module.metadata.generation) else ()
+    return [name for name in waiting if names.digest(name) in named]

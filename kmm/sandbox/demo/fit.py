@@ -9,7 +9,6 @@ from kmm.api.images import ImageSpec
 from kmm.api.module import Module
 from kmm.rules.images.image_configs import for_kernel
 from kmm.rules.images.kernels import mapping_for
-from kmm.rules.module.resolved import ResolvedModule
 from kmm.rules.names import matches
 from kmm.sandbox import SandboxError
 from kmm.sandbox.demo.kernels import kernels_matching
@@ -45,7 +44,7 @@ def plan_nodes(modules: Sequence[Module]) -> list[Plan]:
 
 
 def image_for(module: Module, kernel: str) -> ImageSpec | None:
-    return for_kernel(ResolvedModule(module.metadata.key, module), kernel)
+    return for_kernel(module, kernel)
 
 
 def _with_awaited(

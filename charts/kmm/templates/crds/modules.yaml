@@ -2925,7 +2925,7 @@ spec:
                 properties:
                   revision: {description: The revision of the driver that is being rolled out., type: string}
                   attempt: {description: Changes with each edit of the spec and each retry; that clears a failure., type: string}
-                  canaryPassed: {description: 'One node has upgraded, so the rest may go several at a time.', type: boolean}
+                  canaryPassed: {description: 'A node has upgraded to this revision, so the rest of its kind may go several at a time.', type: boolean}
                   nodes:
                     description: The nodes that are upgrading now.
                     type: array
@@ -3031,10 +3031,10 @@ spec:
                           required: [name, namespace, serviceAccountName, config]
                         devices: {description: How many devices it offered before., type: integer, format: int64}
                         rollingBack: {description: It is getting the previous driver back., type: boolean}
-                        fencedAt: {description: 'When its drain began or, once that is over, ended. Pods made later are not evicted.', type: string, format: date-time}
                         startedAt: {description: When its reload began., type: string, format: date-time}
                         healthySince: {description: When it became healthy., type: string, format: date-time}
                         waitingFor: {description: What holds it up., type: string}
+                        wentDown: {description: 'It is a canary that went down once its new load had begun, before anything marked it for removal.', type: boolean}
                       required: [node, phase, previous]
                   failure:
                     description: What stopped the rollout.
@@ -3043,6 +3043,7 @@ spec:
                       node: {description: The node that did not become healthy. Empty if the rollout was aborted., type: string}
                       message: {description: Why it was not healthy., type: string}
                       lastGoodRevision: {description: The revision that nodes get meanwhile., type: string}
+                      takeBack: {description: 'It was the earlier revision that failed, as the node was taken back to it.', type: boolean}
                     required: [node, message]
                   aborted: {description: The nodes that have this revision are taken back to the proven one., type: boolean}
                   pluginRevision: {description: The revision of the plugin that is being rolled out., type: string}
@@ -3050,6 +3051,18 @@ spec:
                   canary: {description: 'The node that goes on to this revision, of those that an edit found in mid-upgrade.', type: string}
                   nextWindow: {description: 'When the next window opens. Unset while one is open, or if there are none.', type: string, format: date-time}
                   observedGeneration: {description: The generation of the spec that this describes., type: integer, format: int64}
+                  lostCanaries:
+                    description: The canaries in a row that went down and were then removed. Two stop the rollout.
+                    type: array
+                    items: {type: string}
+                  needsCanary: {description: 'No node is free to be the canary, so the next one that boots may be.', type: boolean}
                 required: [revision, attempt]
+              heldRemoval:
+                description: The removal that maxRemovals holds back.
+                type: object
+                properties:
+                  message: {description: Which nodes would lose the driver., type: string}
+                  approval: {description: 'The value of the annotation approve-removal that lets these nodes go, and no others.', type: string}
+                required: [message, approval]
             default: {observedGeneration: 0}
 {{- end }}

@@ -13,21 +13,24 @@ from informers.resource import Key
 from kmm import labels
 from kmm.api.images import ImageSpec
 from kmm.rules import taints
+from kmm.rules.module.ledger import Group, group_of
 from kmm.rules.module.revisions import (
     PluginRevision,
     RevisionId,
     same_driver,
     same_revision,
 )
+from kmm.rules.node.assignment import Purpose
 from kmm.rules.node.model import NodePlan
-from kmm.rules.node.snapshot import NodeSnapshot
-from kmm.rules.node.states import Reason, State
 from kmm.rules.rollout.pending import Pending, PendingNodes, Urgency
+from kmm.rules.rollout.snapshot import NodeSnapshot
+from kmm.rules.states import Reason, State
 
 G = TypeVar("G", bound=Hashable)
+_PASSED_OVER = (State.SKIPPED, State.OPTED_OUT, State.WAITING_FOR_OWNER, State.SHARED_DRIVER)
 
 
-class Group(Enum):
+class Trait(Enum):
     """A node is in any number of these."""
 
     ELIGIBLE = auto()
@@ -39,8 +42,12 @@ class Group(Enum):
     OUTDATED = auto()
     SKIPPED = auto()
     """It is outdated, and a rollout cannot start on it now."""
-    PROVES_SPEC = auto()
-    """It is healthy with the spec's revision, and that is not what the proven one would give it."""
+    UPGRADING = auto()
+    """It has an upgrade, or is just being given one."""
+    AWAITS_BOOT = auto()
+    """It needs a canary's proof, and can only move when it boots."""
+    HAS_SERVED = auto()
+    """It is healthy, or must once have been."""
     PAUSED = auto()
     REMOVAL_HELD = auto()
     UNVISITED = auto()
@@ -51,14 +58,16 @@ class NodeResult(NamedTuple):
     node_key: Hashable = None
     """The `ResolvedModule.node_key` that it was planned for."""
     reason: Reason = Reason(State.NOT_SELECTED)
-    groups: tuple[Group, ...] = ()
+    traits: tuple[Trait, ...] = ()
     versions: tuple[str, ...] = ()
     """The versions that the node runs or is asked to."""
     served: tuple[str, ...] = ()
     """The version that it has loaded."""
     drivers: tuple[str, ...] = ()
     plugins: tuple[PluginRevision, ...] = ()
-    healthy_with: tuple[RevisionId, ...] = ()
+    serves_with: tuple[tuple[Group, RevisionId], ...] = ()
+    """Set if it is evidence that a revision works."""
+    outdated_in: tuple[Group, ...] = ()
     images: tuple[ImageSpec, ...] = ()
     pending: Pending | None = None
     waiting_for: str = ""
@@ -74,35 +83,36 @@ class NodeResult(NamedTuple):
         return Reason(State.WRITE_FAILED, self.write_failure) if self.write_failure else self.reason
 
 
-class Groups(dict[G, set[str]], Generic[G]):
-    """Node names by some property; a group with no nodes is absent."""
+class NodesBy(dict[G, set[str]], Generic[G]):
+    """Node names by some property; a value with no nodes is absent."""
 
-    def count(self, group: G) -> int:
-        return len(self.get(group, ()))
+    def count(self, key: G) -> int:
+        return len(self.get(key, ()))
 
     def move(self, node: str, old: tuple[G, ...], new: tuple[G, ...]) -> None:
         if old == new:
             return
-        for group in set(old).difference(new):
-            self[group].remove(node)
-            if not self[group]:
-                del self[group]
-        for group in new:
-            self.setdefault(group, set()).add(node)
+        for key in set(old).difference(new):
+            self[key].remove(node)
+            if not self[key]:
+                del self[key]
+        for key in new:
+            self.setdefault(key, set()).add(node)
 
 
 @dataclass
 class ModuleSummary:
     results: dict[str, NodeResult] = field(default_factory=dict)
-    reasons: Groups[Reason] = field(default_factory=Groups)
-    groups: Groups[Group] = field(default_factory=Groups)
-    versions: Groups[str] = field(default_factory=Groups)
-    served: Groups[str] = field(default_factory=Groups)
-    drivers: Groups[str] = field(default_factory=Groups)
-    plugins: Groups[PluginRevision] = field(default_factory=Groups)
-    healthy_with: Groups[RevisionId] = field(default_factory=Groups)
+    reasons: NodesBy[Reason] = field(default_factory=NodesBy)
+    traits: NodesBy[Trait] = field(default_factory=NodesBy)
+    versions: NodesBy[str] = field(default_factory=NodesBy)
+    served: NodesBy[str] = field(default_factory=NodesBy)
+    drivers: NodesBy[str] = field(default_factory=NodesBy)
+    plugins: NodesBy[PluginRevision] = field(default_factory=NodesBy)
+    serving: NodesBy[tuple[Group, RevisionId]] = field(default_factory=NodesBy)
+    outdated: NodesBy[Group] = field(default_factory=NodesBy)
     pending: PendingNodes = field(default_factory=PendingNodes)
-    _image_users: Groups[tuple[str, ...]] = field(default_factory=Groups)
+    _image_users: NodesBy[tuple[str, ...]] = field(default_factory=NodesBy)
 
     def images(self) -> list[ImageSpec]:
         """Return each image that the nodes need, once for each kernel and architecture."""
@@ -122,12 +132,13 @@ class ModuleSummary:
             node, (before.shown,) if before else (), (result.shown,) if result else ()
         )
         old, new = before or NodeResult(), result or NodeResult()
-        self.groups.move(node, old.groups, new.groups)
+        self.traits.move(node, old.traits, new.traits)
         self.versions.move(node, old.versions, new.versions)
         self.served.move(node, old.served, new.served)
         self.drivers.move(node, old.drivers, new.drivers)
         self.plugins.move(node, old.plugins, new.plugins)
-        self.healthy_with.move(node, old.healthy_with, new.healthy_with)
+        self.serving.move(node, old.serves_with, new.serves_with)
+        self.outdated.move(node, old.outdated_in, new.outdated_in)
         if old.pending != new.pending:
             self.pending.file(node, new.pending)
         if old.images != new.images:
@@ -144,63 +155,68 @@ def concerns(snapshot: NodeSnapshot, key: Key) -> bool:
 
 def result_of(snapshot: NodeSnapshot, key: Key) -> NodeResult:
     module, node, plan = snapshot.resolve(key), snapshot.node, snapshot.plan(key)
-    wanted, loaded, upgrade = plan.wanted, plan.loaded, snapshot.view(key).upgrade
+    view, decision, group = snapshot.view(key), plan.decision, group_of(node)
+    wanted, loaded, assignment = plan.wanted, plan.loaded, decision.assignment
+    upgrade, held = assignment and assignment.upgrade, decision.reason and decision.reason.state
     entries = [entry for entry in (wanted, loaded) if entry]
-    revisions = [plan.revision.id] if plan.revision else []
-    revisions += [upgrade.revision, upgrade.previous.id] if upgrade and upgrade.active else []
-    doubted = plan.turn is not None and (plan.turn.unverified or plan.turn.take_back)
-    verified = plan.healthy and not (doubted or (upgrade and upgrade.active))
-    groups = {
-        Group.ELIGIBLE: plan.eligible,
-        Group.ASSIGNED: wanted
-        or plan.revision
-        or (plan.eligible and not module.spec.module_loader),
-        Group.WANTED: wanted,
-        Group.AVAILABLE: wanted and same_driver(wanted, loaded),
-        Group.OUTDATED: plan.outdated,
-        Group.SKIPPED: plan.skipped,
-        Group.PROVES_SPEC: verified and not plan.outdated and _differs_from_proven(snapshot, key),
-        Group.PAUSED: plan.held is State.PAUSED,
-        Group.REMOVAL_HELD: plan.held is State.REMOVAL_HELD,
+    revisions = [plan.revision, *((upgrade.goal, upgrade.fallback) if upgrade else ())]
+    outdated = snapshot.is_outdated(key)
+    is_doubted = (plan.turn and not outdated) or (assignment and assignment.tried == "NoVerdict")
+    is_well = plan.healthy and view.devices.offered >= view.devices.best
+    is_evidence = is_well and not (is_doubted or upgrade or plan.revision.is_empty)
+    needs_proof = outdated and not module.ledger.is_proven(group, module.current(node))
+    traits = {
+        Trait.ELIGIBLE: plan.eligible,
+        Trait.ASSIGNED: assignment and (upgrade or not plan.revision.is_empty),
+        Trait.WANTED: wanted,
+        Trait.AVAILABLE: wanted and same_driver(wanted, loaded),
+        Trait.UPGRADING: upgrade,
+        Trait.OUTDATED: outdated,
+        Trait.SKIPPED: module.rolling and held in _PASSED_OVER and outdated,
+        Trait.AWAITS_BOOT: view.moves_at_boot and needs_proof and not plan.turn,
+        Trait.HAS_SERVED: is_evidence or plan.state is State.REVISION_LOST,
+        Trait.PAUSED: held is State.PAUSED,
+        Trait.REMOVAL_HELD: held is State.REMOVAL_HELD,
     }
-    runs = plan.revision.id if plan.revision else None if plan.outdated else module.revision_id
     asked = node.metadata.labels.get(labels.version_module(*key))
     return NodeResult(
         node_key=module.node_key,
         reason=plan.reason,
-        groups=tuple(group for group, is_member in groups.items() if is_member),
+        traits=tuple(trait for trait, has_it in traits.items() if has_it),
         versions=tuple(filter(None, (asked, *(entry.version for entry in entries)))),
         served=(loaded.version,) if loaded and wanted and not plan.leaving else (),
-        drivers=(*(entry.revision for entry in entries), *(each.driver for each in revisions)),
-        plugins=tuple(each.plugin for each in revisions if each.plugin),
-        healthy_with=(runs,) if verified and runs else (),
+        drivers=(*(entry.revision for entry in entries), *(each.id.driver for each in revisions)),
+        plugins=tuple(each.id.plugin for each in revisions if each.id.plugin),
+        serves_with=((group, plan.revision.id),) if is_evidence else (),
+        outdated_in=(group,) if outdated else (),
         images=plan.images,
-        was_healthy=plan.healthy or upgrade is not None,
+        was_healthy=plan.healthy or bool(upgrade),
         pending=_pending(snapshot, key, plan),
     )
 
 
-def _differs_from_proven(snapshot: NodeSnapshot, key: Key) -> bool:
-    module = snapshot.resolve(key)
-    if module.is_proven:
-        return False
-    proven = module.proven_for(snapshot.node)
-    return proven is None or not same_revision(proven, module.current(snapshot.node))
-
-
 def _pending(snapshot: NodeSnapshot, key: Key, plan: NodePlan) -> Pending | None:
-    turn, node = plan.turn, snapshot.node
+    module, turn, node = snapshot.resolve(key), plan.turn, snapshot.node
     if turn is None or taints.upgraded_by(node) not in (None, key):
         return None
-    urgency = Urgency.UPGRADE
-    if turn.take_back or turn.unverified:
-        urgency = Urgency.TAKE_BACK if turn.take_back else Urgency.UNVERIFIED
-    elif plan.revision is None or plan.state is State.LOAD_FAILED:
+    canary, devices = (
+        not module.ledger.is_proven(group_of(node), turn.goal),
+        snapshot.view(key).devices,
+    )
+    if turn.purpose is Purpose.TAKE_BACK:
+        urgency = Urgency.TAKE_BACK
+    elif same_revision(plan.revision, turn.goal):
+        urgency = Urgency.UNVERIFIED
+    elif plan.revision.is_empty or plan.state is State.LOAD_FAILED or plan.decision.holds_load:
         urgency = Urgency.BROKEN
-    reloads = plan.loaded is not None and not same_driver(plan.loaded, turn.goal.entry)
-    zone = node.metadata.labels.get(snapshot.resolve(key).policy.topology_key, "")
+    elif canary and snapshot.device_names(key) and devices.offered < max(devices.best, 1):
+        urgency = Urgency.POOR_WITNESS
+    else:
+        urgency = Urgency.UPGRADE
+    reloads = plan.loaded is not None and not same_driver(plan.loaded, turn.goal)
+    zone = node.metadata.labels.get(module.policy.topology_key, "")
     interrupts = tuple(snapshot.affected_by(key)) if reloads else ()
-    return Pending(urgency, zone, turn.previous.entry, interrupts)
+    return Pending(urgency, zone, turn.fallback, interrupts, canary)
 
 
 def _id(image: ImageSpec) -> tuple[str, ...]:

@@ -43,11 +43,11 @@ def trial_configs(
     kernel = spec.kernel_version.strip().removesuffix("+")
     if module.problems:
         return Result("Failure", truncate(f"the Module is invalid: {module.problems[0]}"))
-    if module.spec.module_loader is None:
+    if module.module is None or module.spec.module_loader is None:
         return Result("Success", "it loads no kernel module")
     stated = architecture_in(kernel)
     architectures = [stated] if stated else sorted(set(node_architectures)) or [""]
-    images = [image_configs.for_kernel(module, kernel, each) for each in architectures]
+    images = [image_configs.for_kernel(module.module, kernel, each) for each in architectures]
     if None in images:
         return Result("Failure", truncate(f"no kernel mapping matches {kernel}"))
     push = spec.push_built_image

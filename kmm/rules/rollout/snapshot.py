@@ -1,7 +1,7 @@
 """One node and all that KMM has on it, from which each Module's view is cut."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from informers.resource import Key
@@ -10,15 +10,18 @@ from kmm.api.core import Node, Pod
 from kmm.api.nmc import NodeModulesConfig
 from kmm.rules import names, pods, taints
 from kmm.rules.lazy import lazy
+from kmm.rules.module.ledger import group_of
 from kmm.rules.module.resolved import ResolvedModule
+from kmm.rules.module.revisions import NodeRevision, same_driver, same_revision
 from kmm.rules.node import kernel_state, ownership
-from kmm.rules.node.model import Dependency, DeviceUser, ModuleOnNode, NodePlan, Rival
-from kmm.rules.node.plan import plan_node
-from kmm.rules.node.selection import has_plugin_target
+from kmm.rules.node.assignment import assignment_of
+from kmm.rules.node.converge import converge
+from kmm.rules.node.model import Dependency, Devices, DeviceUser, ModuleOnNode, NodePlan, Rival
+from kmm.rules.node.node_labels import has_plugin_target
 from kmm.rules.pods import Puller, Worker
-from kmm.rules.rollout import records
+from kmm.rules.rollout.assign import assign
 from kmm.rules.rollout.drain import Workload
-from kmm.rules.rollout.migration import inherited_upgrade
+from kmm.rules.rollout.turns import pull_ahead
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +34,13 @@ class Modules:
     """Given a name from `ownership`: the Modules with a revision that has it."""
     is_outdated: Callable[[Worker | Puller], bool] = lambda _: False
     """Whether the manager's settings have changed since a failing Pod was made."""
+    devices: Callable[[Node, Iterable[str]], Devices] = lambda node, names: Devices()
+    """Counts a node's devices of some DRA drivers or extended resources."""
+
+
+def plan_node(module: ResolvedModule, node: ModuleOnNode) -> NodePlan:
+    decision = assign(module, node)
+    return converge(module, node, decision, pull_ahead(module, node, decision))
 
 
 class NodeSnapshot:
@@ -89,6 +99,16 @@ class NodeSnapshot:
             self._views[module] = self._cut(module)
         return self._views[module]
 
+    def is_outdated(self, module: Key) -> bool:
+        """Whether the node is selected, and runs another revision than the spec's or none."""
+        plan, spec = self.plan(module), self.resolve(module).current(self.node)
+        is_waiting = plan.loaded is not None and not same_driver(plan.loaded, spec)
+        return plan.selected and (is_waiting or not same_revision(plan.revision, spec))
+
+    def device_names(self, module: Key) -> Collection[str]:
+        """Name the DRA drivers or extended resources under which the Module's devices count."""
+        return {*self.dra_drivers(module), *self.resolve(module).policy.resource_names}
+
     @lazy
     def traces(self) -> set[Key]:
         """The Modules that have something here to clean up, were they deleted."""
@@ -132,7 +152,9 @@ class NodeSnapshot:
         worker, puller, surplus = pods.sort_out(
             self.own_pods.get(key, ()), self._modules.is_outdated
         )
-        upgrade = records.upgrade(self.node, key) or inherited_upgrade(module, self.node)
+        assignment = assignment_of(self.node, key)
+        devices = self._modules.devices(self.node, self.device_names(key))
+        best = max(devices.best, assignment.best_devices if assignment else 0)
         return ModuleOnNode(
             node=self.node,
             wanted=self.wanted.get(key),
@@ -147,8 +169,18 @@ class NodeSnapshot:
             dependents=dependents,
             pinned_by=tuple(entry.key for entry in above if entry and entry.keep_loaded),
             rival=self._rival(module),
-            upgrade=upgrade if module.rolling else None,
+            assignment=assignment,
+            devices=Devices(devices.offered, best if self.device_names(key) else 0),
+            moves_at_boot=module.policy.reload != "Reboot" and self._is_ever_pinned(key),
         )
+
+    def _is_ever_pinned(self, module: Key) -> bool:
+        """Whether a Module that never unloads stands on this one here, once both are up."""
+        found = [module]
+        for key in found:
+            above = (k for k in self._modules.dependents_of(key) if k in self.wanted)
+            found.extend(each for each in above if each not in found)
+        return any(self.wanted[key].keep_loaded for key in found[1:])
 
     def _resource_users(self, module: ResolvedModule) -> tuple[Key, ...] | None:
         """If the Module does not name its resources, any extended resource may be one of them."""
@@ -161,8 +193,8 @@ class NodeSnapshot:
     def _running_dra_drivers(self, module: Key) -> set[str]:
         running = self.plugins.get(module, ())
         found = {pod.metadata.annotations.get(labels.DRA_DRIVER, "") for pod in running}
-        if assignment := records.assignment(self.node, module):
-            found.add(self.resolve(module).plugin_sets.dra_driver(assignment.revision.plugin))
+        if assignment := assignment_of(self.node, module):
+            found.add(self.resolve(module).plugin_sets.dra_driver(assignment.revision.id.plugin))
         return found - {""}
 
     def _dependents_here(self, module: Key) -> Iterator[Key]:
@@ -185,7 +217,8 @@ class NodeSnapshot:
                     continue
                 starts = not plan.state.failed and has_plugin_target(other, have)
                 # A rollout that swaps a plugin takes nothing out of the kernel.
-                swaps = plan.revision and plan.revision.id.plugin and not plan.revision.has_loader
+                is_plugin_alone = plan.revision.id.plugin and not plan.revision.has_loader
+                swaps = is_plugin_alone and self.resolve(other).rolling
                 if plan.selected and (starts or swaps):
                     yield Dependency(label, other, loaded=True)
                 elif plan.awaits_dependency or (plan.eligible and not plan.state.settled):
@@ -212,7 +245,7 @@ class NodeSnapshot:
                 owned.update(ownership.kernel_module(entry.config.modprobe))
             drivers, spec = self._running_dra_drivers(key), self.resolve(key).spec
             given = key in self.wanted or has_plugin_target(key, self.node.metadata.labels)
-            if spec.dra and given and not drivers and not records.assignment(self.node, key):
+            if spec.dra and given and not drivers and not assignment_of(self.node, key):
                 drivers = {spec.dra.driver_name}
             owned.update(name for driver in drivers for name in ownership.dra_driver(driver))
             for name in owned:
@@ -222,31 +255,30 @@ class NodeSnapshot:
     def _rival(self, module: ResolvedModule) -> Rival | None:
         """Whoever has a driver here owns it. If nobody has, the oldest Module that would does."""
         key, alone = module.key, self.traces <= {module.key}
-        # A node that is new to a rolling Module gets a proven revision, not the spec's.
-        has_record = records.assignment(self.node, key) or records.upgrade(self.node, key)
-        is_new = key not in self.wanted and not has_record
-        proven = module.proven if module.rolling and is_new else ()
-        for name in (
-            n for each in (module.snapshot, *proven[:1]) for n in ownership.of_revision(each)
-        ):
+        # A node that is new to a rolling Module may get another revision than the spec's.
+        is_new = module.rolling and key not in self.wanted and not assignment_of(self.node, key)
+        safe = module.ledger.safe(group_of(self.node)) if is_new else None
+        for name in (*ownership.of_spec(module.snapshot), *_needs(module, safe or NodeRevision())):
             owners = [] if alone else self._owners.get(name, [])
             if others := [each for each in owners if each != key]:
-                return Rival(others[0], name, is_twin=key in owners)
+                return Rival(others[0], name, shares=key in owners)
             askers = () if owners else (k for k in self._modules.asking_for(name) if k != key)
             for other in sorted(askers, key=self._seniority):
                 if self._seniority(other) < self._seniority(key) and name in self._given(other):
-                    return Rival(other, name, is_twin=False)
+                    return Rival(other, name)
         return None
 
     def _given(self, key: Key) -> set[str]:
         """Name what a Module's plan is about to give the node."""
         module, plan = self.resolve(key), self.plan(key)
-        if not (plan.wanted or plan.starts_plugin):
-            return set()
-        plugin = (plan.revision.id if plan.revision else module.revision_id).plugin
-        loaded = ownership.kernel_module(plan.wanted.config.modprobe) if plan.wanted else ()
-        return {*loaded, *ownership.dra_driver(module.plugin_sets.dra_driver(plugin))}
+        return _needs(module, plan.revision) if plan.wanted or plan.starts_plugin else set()
 
     def _seniority(self, key: Key) -> tuple[str, Key]:
         module = self.resolve(key).module
         return (module and module.metadata.creation_timestamp) or "", key
+
+
+def _needs(module: ResolvedModule, revision: NodeRevision) -> set[str]:
+    """Name what a revision has to own on a node."""
+    loaded = ownership.kernel_module(revision.config.modprobe) if revision.config else ()
+    return {*loaded, *ownership.dra_driver(module.plugin_sets.dra_driver(revision.id.plugin))}

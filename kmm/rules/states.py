@@ -47,11 +47,12 @@ class State(StrEnum):
     REBOOT_FAILED = "RebootFailed"
     LOAD_FAILED = "LoadFailed"
     PLUGIN_FAILED = "PluginFailed"
+    REVISION_LOST = "RevisionLost"
     WRITE_FAILED = "WriteFailed"
 
     @property
     def failed(self) -> bool:
-        return self is State.NO_KERNEL_MAPPING or self.endswith("Failed")
+        return self in (State.NO_KERNEL_MAPPING, State.REVISION_LOST) or self.endswith("Failed")
 
     @property
     def settled(self) -> bool:

@@ -1,0 +1,170 @@
+"""A node's assignment: the revision that it should run, the one to go back to, and why.
+
+It is an annotation of the Node, written in the same patch as the labels and the upgrade taint. So
+it survives the loss of any other object, and always agrees with those.
+"""
+
+from datetime import datetime
+from enum import StrEnum
+from functools import lru_cache
+from typing import Literal
+
+import msgspec
+
+from informers.resource import Key, Value
+from kmm import labels
+from kmm.api.core import Node, Toleration
+from kmm.rules.module.ledger import Finding
+from kmm.rules.module.revisions import NOTHING, NodeRevision, same_revision
+
+
+class Origin(StrEnum):
+    """How a node came by its revision."""
+
+    SPEC = "Spec"
+    LEDGER = "Ledger"
+    UPGRADE = "Upgrade"
+    ROLLBACK = "Rollback"
+    ADOPTED = "Adopted"
+
+
+class Purpose(StrEnum):
+    UPGRADE = "Upgrade"
+    TAKE_BACK = "TakeBack"
+    """The rollout has failed or was aborted, and an earlier revision is tried in its place."""
+    ROLLBACK = "Rollback"
+    """The node returns to what it had. Nothing is on trial, and there is no other way back."""
+
+
+class Draining(Value, frozen=True, tag=True):
+    """The node is tainted, and the users of its devices leave. It still runs what it had."""
+
+    tainted_at: datetime
+    """Pods that were made later are not evicted."""
+
+
+class Reloading(Value, frozen=True, tag=True):
+    """The drain is over, and the node is getting its next revision."""
+
+    drained_at: datetime
+    started_at: datetime
+    """The deadline counts from here. Each pause moves it on by as long as it lasted."""
+    paused_at: datetime | None = None
+    drained_for_reboot: bool = False
+
+
+class Verifying(Reloading, frozen=True, tag=True):
+    """The node is as healthy as it was, and must stay so."""
+
+    healthy_since: datetime | None = None
+    """None until its health check has passed."""
+
+
+class Baseline(Value, frozen=True):
+    """How a node was before its upgrade."""
+
+    broken: bool = False
+    devices: int = 0
+    """How many it offered. With fewer, it has got worse."""
+    best_devices: int = 0
+    """How many it must offer to prove anything."""
+    dependents: tuple[Key, ...] = ()
+    """The other Modules that served here, and must serve again."""
+    serving: bool = False
+    """It was serving when this was noted, so its count of devices is its own."""
+
+
+class NodeUpgrade(Value, frozen=True):
+    """While it has one, the node has the upgrade taint and counts against the budget."""
+
+    purpose: Purpose
+    goal: NodeRevision
+    fallback: NodeRevision
+    """What the node gets back if the goal fails."""
+    attempt: str
+    began: datetime
+    phase: Draining | Reloading | Verifying
+    before: Baseline = Baseline()
+
+
+class Passed(Value, frozen=True, tag=True):
+    finding: Finding
+
+
+class Failed(Value, frozen=True, tag=True):
+    finding: Finding
+    message: str
+    attempt: str
+    take_back: bool = False
+    retry_at: datetime | None = None
+    """Set if its rollback failed too: when it may be taken back again."""
+
+
+class NoVerdict(Value, frozen=True, tag=True):
+    """The upgrade says nothing of the revision, so the node yields its place until later."""
+
+    message: str
+    attempt: str
+    retry_at: datetime
+    tries: int = 1
+
+
+Verdict = Passed | Failed | NoVerdict
+
+
+class Assignment(Value, frozen=True):
+    revision: NodeRevision = NOTHING
+    """What the node should run now, also after a reboot or the loss of a Pod."""
+    origin: Origin = Origin.SPEC
+    tried: Literal["", "Passed", "NoVerdict"] = ""
+    """How the upgrade ended that gave it this revision."""
+    upgrade: NodeUpgrade | None = None
+    verdict: Verdict | None = None
+    """On its last upgrade. It stays for as long as the rollout needs it."""
+    selector_hash: str = ""
+    """Of the selector that the node last matched. It tells an edit from a change of labels."""
+    tolerations: tuple[Toleration, ...] = ()
+    """The Module's, as of then."""
+    boot_id: str = ""
+    """The boot in which it last had its kernel module."""
+    best_devices: int = 0
+    """The most devices that it has offered. Written once it has offered fewer."""
+
+    @property
+    def reloading(self) -> bool:
+        return self.upgrade is not None and isinstance(self.upgrade.phase, Reloading)
+
+    @property
+    def can_be_released(self) -> bool:
+        """Its upgrade has only drained it so far, and can be called off."""
+        upgrade = self.upgrade
+        return bool(
+            upgrade
+            and upgrade.purpose is not Purpose.ROLLBACK
+            and isinstance(upgrade.phase, Draining)
+            and same_revision(self.revision, upgrade.fallback)
+        )
+
+    @property
+    def retry_at(self) -> datetime | None:
+        """Until then, it gets no other turn."""
+        return self.verdict.retry_at if isinstance(self.verdict, Failed | NoVerdict) else None
+
+
+def assignment_of(node: Node, module: Key) -> Assignment | None:
+    text = node.metadata.annotations.get(labels.node_assignment(*module))
+    return _decode(text) if text else None
+
+
+def encode(record: Value | None) -> str | None:
+    """Return an annotation's value. None removes the annotation."""
+    return None if record is None else msgspec.json.encode(record).decode()
+
+
+@lru_cache(512)
+def _decode(text: str) -> Assignment | None:
+    """One that somebody has spoilt counts as lost, and is adopted anew."""
+    try:
+        return msgspec.json.decode(text, type=Assignment)
+    except msgspec.DecodeError:
+        return None

@@ -1,0 +1,162 @@
+"""What a rollout still has to do on a node, whether it could start now, and what to pull first."""
+
+from msgspec.structs import replace
+
+from kmm import labels
+from kmm.api.core import Node
+from kmm.rules import taints
+from kmm.rules.module.ledger import group_of
+from kmm.rules.module.resolved import ResolvedModule
+from kmm.rules.module.revisions import plugin_of, same_driver, same_revision
+from kmm.rules.node import kernel_state
+from kmm.rules.node.assignment import Assignment, Failed, NoVerdict, Purpose
+from kmm.rules.node.model import Decision, ModuleOnNode, Turn
+from kmm.rules.node.pulling import Pull, driver_image
+from kmm.rules.node.workers import unbuilt_entry
+from kmm.rules.pods import WORKER_IMAGE, Image
+from kmm.rules.states import Reason, State, node_pressure
+from kmm.rules.text import join_first
+
+DRAINING = Reason(State.DRAINING, "the users of its devices must leave")
+_REMOVAL_TAINTS = (
+    "ToBeDeletedByClusterAutoscaler",
+    "karpenter.sh/disrupt",
+    "cloud.google.com/impending-node-termination",
+    "aws-node-termination-handler/spot-itn",
+    "aws-node-termination-handler/asg-lifecycle-termination",
+)
+"""How the keys begin of the taints that autoscalers and spot markets announce a removal with."""
+
+
+def with_turn(
+    module: ResolvedModule, node: ModuleOnNode, decision: Decision, *, just_booted: bool
+) -> Decision:
+    assignment = decision.assignment or Assignment()
+    if decision.assignment is None and (decision.selection.taints or node.missing):
+        return decision
+    turn = _next_turn(module, node, assignment)
+    if turn is None:
+        return decision
+    if skipped := opted_out(module, node) or _obstacle(module, node):
+        return replace(decision, reason=skipped)
+    holds_load = just_booted and node.moves_at_boot and _may_be_canary(module, node, turn)
+    reason = _waiting(module, node, assignment, turn)
+    return replace(decision, reason=reason, turn=turn, holds_load=holds_load)
+
+
+def opted_out(module: ResolvedModule, node: ModuleOnNode) -> Reason | None:
+    label = labels.skip_upgrade(*module.key)
+    has_it = label in node.node.metadata.labels
+    return Reason(State.OPTED_OUT, f"it has the label {label}") if has_it else None
+
+
+def is_marked_for_removal(node: Node) -> bool:
+    tainted = any(taint.key.startswith(_REMOVAL_TAINTS) for taint in node.spec.taints)
+    return tainted or node.metadata.deleting
+
+
+def _next_turn(module: ResolvedModule, node: ModuleOnNode, assignment: Assignment) -> Turn | None:
+    group, ledger = group_of(node.node), module.ledger_to_go_by
+    runs, spec, safe = assignment.revision, module.current(node.node), ledger.safe(group)
+    if not same_revision(runs, spec):
+        is_discredited = ledger.has_failed(group, runs) and assignment.tried != "Passed"
+        return Turn(spec, safe if safe and is_discredited else runs)
+    if safe is None or same_revision(safe, spec):
+        return None
+
+    # The node has the spec, which is not good for its group: it has failed, or is still unproven.
+    # Serving is not enough to go by where a health check has never agreed.
+    is_checked = module.policy.health_check is None or module.ledger.has_ever_passed(group, spec)
+    is_verified = assignment.tried == "Passed" or (is_checked and _serves(node, assignment))
+    if (rollout := module.rollout) and (failure := rollout.failure):
+        must_go = rollout.aborted or failure.node == node.node.metadata.name or not is_verified
+        return Turn(safe, runs, Purpose.TAKE_BACK) if must_go and not failure.take_back else None
+    return None if is_verified or assignment.tried else Turn(spec, safe)
+
+
+def _serves(node: ModuleOnNode, assignment: Assignment) -> bool:
+    has_driver = same_driver(kernel_state.loaded_now(node), assignment.revision)
+    # A load whose record is lost is being looked for, and the plugin says whether it works.
+    has_driver = has_driver or (node.recorded is None and any(pod.ready for pod in node.plugins))
+    has_plugin = assignment.revision.id.plugin is None or any(pod.ready for pod in node.plugins)
+    return has_driver and has_plugin and node.devices.offered >= node.devices.best
+
+
+def _obstacle(module: ResolvedModule, node: ModuleOnNode) -> Reason | None:
+    """Say why a rollout cannot start on the node now."""
+    if node.pinned_by and module.policy.reload != "Reboot":
+        needed_by = join_first(node.pinned_by)
+        return Reason(State.SKIPPED, f"it is needed by {needed_by}, which never unloads")
+    if is_marked_for_removal(node.node):
+        return Reason(State.SKIPPED, "the node is being removed")
+    if node.node.up_since is None:
+        return Reason(State.SKIPPED, "the node is not ready")
+    if node.node.spec.unschedulable:
+        return Reason(State.SKIPPED, "the node is cordoned")
+    if foreign := taints.untolerated(node.node, module.spec.pod_tolerations):
+        return Reason(State.SKIPPED, f"the node has the taint {taints.describe(foreign[0])}")
+    if pressure := node_pressure(node.node):
+        return Reason(State.SKIPPED, pressure.detail)
+    return None
+
+
+def _may_be_canary(module: ResolvedModule, node: ModuleOnNode, turn: Turn) -> bool:
+    """A node that has just booted waits for an answer, but never for an image that is not there."""
+    rollout, puller = module.rollout, node.puller
+    is_asked = rollout and (rollout.needs_canary or node.node.metadata.name in module.upgrades)
+    pull_fails = puller and puller.failure_message(puller.request.images.values())
+    return bool(is_asked) and not (
+        pull_fails or unbuilt_entry(module, node, module.entry(turn.goal))
+    )
+
+
+def _waiting(
+    module: ResolvedModule, node: ModuleOnNode, assignment: Assignment, turn: Turn
+) -> Reason:
+    listed, holder = module.upgrades.get(node.node.metadata.name), taints.upgraded_by(node.node)
+    if assignment.upgrade:
+        return DRAINING
+    if listed and listed.phase == "Pulling":
+        return Reason(State.PULLING, "its images are there, and its drain comes next")
+    if isinstance(assignment.verdict, Failed | NoVerdict) and assignment.retry_at:
+        return Reason(State.DEFERRED, assignment.verdict.message)
+    if holder and holder != module.key:
+        return Reason(State.WAITING_FOR_TURN, f"the Module {holder} is upgrading this node")
+    if turn.purpose is Purpose.TAKE_BACK:
+        return Reason(State.WAITING_FOR_TURN, "it is to be taken back to the proven revision")
+    if assignment.revision.is_empty:
+        because = " and the rollout is paused" * module.paused
+        because = " and the rollout has stopped" if module.stopped else because
+        return Reason(State.WAITING_FOR_TURN, f"no revision for it has passed a canary{because}")
+    if same_revision(assignment.revision, turn.goal):
+        return Reason(State.WAITING_FOR_TURN, "its revision has yet to be verified")
+    return Reason(State.WAITING_FOR_TURN, "it runs an earlier revision")
+
+
+def pull_ahead(module: ResolvedModule, node: ModuleOnNode, decision: Decision) -> Pull:
+    """Return all that a turn and its rollback need, so that neither can stall half-way."""
+    turn, runs = decision.turn, decision.revision
+    if turn is None:
+        return Pull()
+    goal, entry, images = turn.goal, module.entry(turn.goal), []
+    if not same_driver(goal, runs):
+        images += [driver_image(entry)] if entry else []
+        if node.recorded and same_driver(node.recorded, turn.fallback):
+            config = node.recorded.config
+            policy = "Never" if config.image_pull_policy == "Never" else "IfNotPresent"
+            needs_way_back = turn.purpose is Purpose.UPGRADE
+            images += [Image("rollback", config.container_image, policy)] * needs_way_back
+        images.append(Image("worker-image", WORKER_IMAGE))
+    snapshot = goal.id.plugin and module.plugin_sets.stored.get(goal.id.plugin)
+    plugin = plugin_of(snapshot) if snapshot and goal.id.plugin != runs.id.plugin else None
+    # Under another ServiceAccount the plugin may have pull Secrets that this Pod would lack.
+    if plugin and (plugin.service_account_name or "default") == module.spec.service_account:
+        containers = {"plugin": plugin.container, "plugin-init": plugin.init_container}
+        images += [Image(name, c.image, c.image_pull_policy) for name, c in containers.items() if c]
+    if (check := module.policy.health_check) and turn.purpose is Purpose.UPGRADE:
+        container = check.container
+        images.append(Image("health-check", container.image, container.image_pull_policy))
+    rollout = module.rollout
+    # While nothing may start, the time is used to pull.
+    waits = rollout and not rollout.failure and (module.paused or rollout.next_window)
+    return Pull(tuple(images), entry, node.node.metadata.name in module.upgrades or bool(waits))
