@@ -51,7 +51,9 @@ def _runs_an_earlier_driver(module: ResolvedModule) -> bool:
     templates = (each.spec.template.metadata for each in module.daemon_sets)
     drivers = {each.annotations.get(labels.DRA_DRIVER, "") for each in templates}
     dra = module.spec.dra
-    return module.rolling and bool(drivers - {"", dra.driver_name if dra else ""})
+    is_guarded = module.paused or module.policy.max_removals is not None
+    may_stay = module.rolls_plugin or (not module.gone and (is_guarded or (module.rolling and dra)))
+    return bool(may_stay) and bool(drivers - {"", dra.driver_name if dra else ""})
 
 
 def _converge(

@@ -66,11 +66,11 @@ class PluginReconciler:
     def reconcile(self, key: Key) -> float | None:
         module = self._caches.resolve(key)
         if module.frozen:
-            # Under Rolling, a Module stays frozen until its DaemonSets are identified.
+            # In a rollout, a Module stays frozen until its DaemonSets are identified.
             identifies = (
                 module.rolling and not module.problems and module.snapshot in module.snapshots
             )
-            plan = PluginPlan(list(plan_identification(module, self.role)) if identifies else [])
+            plan = plan_identification(module, self.role) if identifies else PluginPlan()
         else:
             plan = self._plan(module)
             plan.writes += self._plan_status(module)
@@ -80,10 +80,12 @@ class PluginReconciler:
         return outcome.requeue(plan.poll_seconds, REFUSAL_POLL_SECONDS if refusals else None)
 
     def _plan(self, module: ResolvedModule) -> PluginPlan:
-        if module.spec.role != self.role and not module.rolling and not self._sets(module.key):
+        with self._results.summary(module) as summary:
+            roles = {slot.role for slot, _ in summary.kept} | {p.role for p in summary.plugins}
+        if self.role not in {module.spec.role, *roles} and not self._sets(module.key):
             return PluginPlan()
-        if not module.gone and (identification := list(plan_identification(module, self.role))):
-            return PluginPlan(identification, poll_seconds=COALESCE_SECONDS)
+        if not module.gone and (takeover := plan_identification(module, self.role)).writes:
+            return takeover
         plan = plan_plugin(self._observe(module))
         return replace(plan, writes=[self._unless_mislaid(module, each) for each in plan.writes])
 
@@ -94,9 +96,15 @@ class PluginReconciler:
     def _observe(self, module: ResolvedModule) -> Observation:
         caches = self._caches
         with self._results.summary(module) as summary:
-            in_use = InUse(set(summary.versions), set(summary.served), set(summary.plugins))
+            in_use = InUse(
+                set(summary.versions),
+                set(summary.served),
+                set(summary.plugins),
+                set(summary.on_old_driver),
+                set(summary.kept),
+            )
             kept = any(reason.state is State.WAITING_FOR_HOLDERS for reason in summary.reasons)
-            held = Trait.REMOVAL_HELD in summary.traits
+            held = bool(summary.traits.keys() & {Trait.REMOVAL_HELD, Trait.KEEPS_TOLERATIONS})
         others = (m.metadata.key for m in caches.modules.all() if m.spec.dra and self.role == "dra")
         return Observation(
             module,

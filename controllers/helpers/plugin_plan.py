@@ -1,13 +1,13 @@
 """The writes for the DaemonSets of one Module and role. Pure."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
 from controllers.helpers import daemonsets
 from controllers.helpers.daemonsets import DesiredSet
 from informers.resource import Key
-from informers.writes import Action, Delete, Patch, Request, Write
+from informers.writes import Action, Delete, Patch, Request, Write, remove_finalizers
 from kmm import labels
 from kmm.api.core import DAEMON_SETS, DaemonSet, Node, Pod
 from kmm.api.revision import Snapshot
@@ -54,13 +54,18 @@ class PluginPlan:
     """DaemonSets that have none of the Pods that they should. Their status never says why."""
 
 
-def plan_identification(module: ResolvedModule, role: labels.Role) -> Iterator[Write]:
+def plan_identification(module: ResolvedModule, role: labels.Role) -> PluginPlan:
     """Note on inherited DaemonSets which revision they run. No Pod restarts."""
+    plan = PluginPlan()
     for each in module.plugin_sets.unidentified:
         if pods.role_of(each.metadata) == role:
             revision = plugins.identify(module, each, partial(_was_made_from, module, each))
             body = {"metadata": {"annotations": {labels.PLUGIN_REVISION: encode(revision)}}}
-            yield Write(Patch(DAEMON_SETS, each, body, if_unchanged=False), [module.key])
+            patch = Patch(DAEMON_SETS, each, body, if_unchanged=False)
+            plan.writes.append(Write(patch, [module.key]))
+            plan.problems.append(Problem(UPDATING, f"{each.metadata.name} is being taken over"))
+            plan.poll_seconds = POLL_SECONDS
+    return plan
 
 
 def _was_made_from(module: ResolvedModule, existing: DaemonSet, snapshot: Snapshot) -> bool:
@@ -81,6 +86,12 @@ def plan_plugin(seen: Observation) -> PluginPlan:
         else:
             plan.poll_seconds = POLL_SECONDS
     for needed in sets.needed:
+        if (old := needed.existing) and plugins.waits_for_its_pods(old):
+            why = "it starts no Pods, and its successor needs the name"
+            action = _action("release DaemonSet", why, module, old.metadata.name)
+            patches = remove_finalizers(DAEMON_SETS, old, plugins.FOREGROUND_DELETION)
+            plan.writes += [_write(module, each, action) for each in patches]
+            continue
         port = plugins.DEFAULT_HEALTH_PORT
         if seen.role == "dra":
             port = plugins.health_port(module, needed.existing, seen.neighbours)
@@ -106,7 +117,7 @@ def _converge(
         return None, obstacle
     name = existing.metadata.name if existing else desired.key.name
     image = desired.pod_spec["containers"][0]["image"]
-    problem = None if module.rolling else Problem(UPDATING, f"{name} is starting its Pods")
+    problem = None if module.rolls_plugin else Problem(UPDATING, f"{name} is starting its Pods")
     if existing is None:
         action = _action("create DaemonSet", "nodes need its plugin", module, name, image)
         return _write(module, daemonsets.create(desired), action), problem
@@ -132,13 +143,13 @@ def _needs_no_update(seen: Observation, existing: DaemonSet, desired: DesiredSet
     updating = status.updated_number_scheduled < status.desired_number_scheduled
     updating = updating or status.observed_generation < existing.metadata.generation
     as_before = daemonsets.is_as_written(existing, desired.with_strategy(ROLLING_UPDATE))
-    return seen.module.rolling and as_before and updating
+    return seen.module.rolls_plugin and as_before and updating
 
 
 def _progress(module: ResolvedModule, existing: DaemonSet) -> Problem | None:
     """Under Rolling the DaemonSets restart nothing, and the nodes' states say all."""
     name, status = existing.metadata.name, existing.status
-    if module.rolling:
+    if module.rolls_plugin:
         return None
     if status.observed_generation < existing.metadata.generation:
         return Problem(UPDATING, f"{name} is starting its Pods")
@@ -194,7 +205,7 @@ def _unprepared(seen: Observation, needed: NeededSet, selector: dict[str, str]) 
 def _stranded(seen: Observation, needed: NeededSet) -> list[str]:
     """Name the nodes with device users where a DRA driver, once stopped, could not start again."""
     spec, dra = seen.module.spec, needed.snapshot.dra
-    if spec.module_loader or dra is None or seen.module.rolling:
+    if spec.module_loader or dra is None or seen.module.rolls_plugin:
         return []
     in_use = {name for nodes in seen.claims(dra.driver_name).values() for name in nodes}
     return [

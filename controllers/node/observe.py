@@ -61,7 +61,8 @@ def observe(caches: Caches, client: Client, node: Node, known: Iterable[Key]) ->
 
 
 def needs_live_read(snapshot: NodeSnapshot, key: Key) -> bool:
-    return snapshot.plan(key).needs_live_read or node_upgrade.is_draining(snapshot, key)
+    for_upgrade = node_upgrade.is_draining(snapshot, key) or node_upgrade.may_be_free(snapshot, key)
+    return for_upgrade or snapshot.plan(key).needs_live_read
 
 
 def _read_live(

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from datetime import datetime
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from controllers.node import actions, nmc_writes, pod_writes
 from controllers.node.observe import Observation
@@ -26,7 +27,6 @@ from kmm.rules.node.node_labels import plugin_ready_changes
 from kmm.rules.rollout import node_upgrade, startup_taints
 from kmm.rules.rollout.node_upgrade import UpgradeStep
 from kmm.rules.rollout.snapshot import NodeSnapshot
-from kmm.rules.states import State
 
 POLL_SECONDS = 2.0
 """For what no watch tells us: other people's Pods, and a node's ResourceSlices."""
@@ -103,12 +103,23 @@ def _with_marks(node: Node, snapshot: NodeSnapshot, key: Key, plan: NodePlan) ->
     module, assignment = snapshot.resolve(key), plan.decision.assignment
     if module.frozen:
         return node
+    if assignment and plan.labels:
+        # This patch may stop the plugin. Noting the best count now saves one when the devices go.
+        best = max(assignment.best_devices, snapshot.view(key).devices.best)
+        assignment = replace(assignment, best_devices=best)
     # Until its first load, a node's wanted entry says as much, so the label's patch can be awaited.
     can_wait = plan.wanted and not (plan.labels or plan.loaded or assignment_of(node, key))
-    node = node if can_wait else _with_assignment(node, key, assignment)
+    # Only the assignment tells a dependency that leaves meanwhile from a mistyped selector.
+    can_wait = can_wait and not module.dependencies
+    # A node that keeps its plugin for the users still needs to know which resources are whose.
+    is_kept = assignment is None and plan.kept is not None
+    node = node if can_wait or is_kept else _with_assignment(node, key, assignment)
     # A permission to lose the driver lapses when the node serves again.
     permit = labels.node_removal(*key)
-    has_lapsed = module.gone or (plan.eligible and assignment and not plan.decision.selection.held)
+    is_leaving = plan.decision.selection.held or (
+        module.spec.role is None and plan.revision.id.plugin
+    )
+    has_lapsed = module.gone or (plan.eligible and assignment and not is_leaving)
     if has_lapsed and permit in node.metadata.annotations:
         return node_taints.with_annotations(node, {permit: None})
     return node
@@ -119,7 +130,7 @@ def _may_act(seen: Observation, snapshot: NodeSnapshot, key: Key) -> bool:
     plan, readings = snapshot.plan(key), seen.readings.get(key)
     if readings and plan.starts_plugin and node_upgrade.needs_slices(snapshot, key):
         return readings.slices is not None
-    return snapshot.workloads is not None or not plan.needs_live_read
+    return snapshot.is_live or not plan.needs_live_read
 
 
 def _starts_a_pod(plan: NodePlan, upgrade: UpgradeStep | None) -> bool:
@@ -191,7 +202,5 @@ def _poll_interval(step: UpgradeStep, now: datetime) -> float:
 
 
 def _polls(seen: Observation, plans: Mapping[Key, NodePlan]) -> bool:
-    waits_for_pods = seen.snapshot.workloads is not None and any(
-        plan.needs_live_read and plan.state is State.WAITING_FOR_HOLDERS for plan in plans.values()
-    )
+    waits_for_pods = any(plan.polls for plan in plans.values())
     return bool(seen.unread or seen.differs_from_cache or waits_for_pods)

@@ -87,6 +87,7 @@ class NodeReconciler:
             result = result._replace(
                 was_healthy=result.was_healthy or before.was_healthy,
                 waiting_for=upgrade.progress.waiting_for if upgrade else "",
+                blocked=upgrade is not None and upgrade.blocked,
                 write_failure=before.write_failure,
                 reconciled_state=snapshot.plan(key).state,
             )

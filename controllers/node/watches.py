@@ -68,6 +68,7 @@ class NodeWatches:
             Watch(
                 caches.pods, each(_node_of), priority=self._pod_priority, predicate=self._may_matter
             ),
+            Watch(caches.census.pods, _after_census),
             Watch(caches.slices, self._after_slice),
             Watch(caches.modules, self._after_edit, priority=in_lane(_key)),
             Watch(caches.revisions, self._after_revision, **of_its_module),
@@ -166,10 +167,16 @@ class NodeWatches:
         return self._nodes(_key(mics[0])) if made_here and of_module else ()
 
 
+def _after_census(old: Pod | None, new: Pod | None) -> list[str]:
+    """Only that a user comes or goes matters."""
+    return [pod.spec.node_name for pod in (old, new) if pod and not (old and new)]
+
+
 def _for_all_nodes(module: Module) -> object:
     meta = module.metadata
     progress = ResolvedModule(meta.key, module).progress
-    return meta.uid, meta.generation, meta.deleting, meta.finalizers, module.unreadable, progress
+    spec = (meta.uid, meta.generation, meta.deleting, meta.finalizers, module.unreadable)
+    return spec, progress, module.status.resource_names, meta.annotations.get(labels.ACCEPT_DEVICES)
 
 
 def _with_new_orders(old: Rollout | None, new: Rollout | None) -> set[str]:

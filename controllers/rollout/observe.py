@@ -1,6 +1,7 @@
 """What the rollout reconciler knows of a Module's nodes. It reads only the caches."""
 
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 
 from controllers.rollout.plan import Observation
 from controllers.state.caches import Caches
@@ -12,7 +13,7 @@ from kmm.rules import taints
 from kmm.rules.module.ledger import group_of
 from kmm.rules.module.resolved import ResolvedModule
 from kmm.rules.module.revisions import same_driver
-from kmm.rules.node.assignment import Assignment, assignment_of
+from kmm.rules.node.assignment import Assignment, Draining, NoVerdict, assignment_of
 from kmm.rules.rollout.admission import Budget, InFlight, RolloutNodes, max_unavailable
 from kmm.rules.rollout.outcome import Evidence
 from kmm.rules.rollout.summary import Trait
@@ -26,10 +27,8 @@ def observe(
     caches: Caches,
     results: NodeResults,
     module: ResolvedModule,
-    requesting: Collection[str] = (),
     promised: Promised | None = None,
 ) -> Observation:
-    """`requesting` names the nodes whose Pods request the device plugin's resources."""
     key = module.key
     # The assignments come from the Nodes themselves, since a summary can be a moment behind them.
     nodes = {node.metadata.name: node for node in caches.nodes_in_rollout[key]}
@@ -42,29 +41,53 @@ def observe(
         assigned = set(traits.get(Trait.ASSIGNED, ())) if held else set()
         beginning = set(traits.get(Trait.UPGRADING, ()))
         serving = {revision: len(names) for revision, names in summary.serving.items()}
+        blocked = {n for n in assignments if n in summary.results and summary.results[n].blocked}
+        by_edit = Trait.DESELECTED_BY_EDIT in traits
         evidence = Evidence(serving, set(summary.outdated), Trait.HAS_SERVED in traits)
-    dra = module.spec.dra
+        samples = {
+            k: min(names) for k, names in summary.serving.items() if k[1] not in module.stored
+        }
+    sampled = {k: caches.nodes.get(Key("", name)) for k, name in samples.items()}
+    lost = {k: caches.snapshot(node).plan(key).revision for k, node in sampled.items() if node}
+    evidence = replace(evidence, lost={k: each for k, each in lost.items() if each.id == k[1]})
     upgrading = {name: each for name, each in assignments.items() if each.upgrade}
+    verdicts = {name: each.verdict for name, each in assignments.items()}
+    yielded = {n: v.retry_at for n, v in verdicts.items() if isinstance(v, NoVerdict) and v.yielded}
     in_rollout = RolloutNodes(
         total=total,
-        in_flight={n: _in_flight(caches, module, nodes[n], each) for n, each in upgrading.items()},
+        in_flight={
+            n: _in_flight(caches, module, nodes[n], each, n in blocked)
+            for n, each in upgrading.items()
+        },
         tainted=beginning | {n for n, node in nodes.items() if taints.upgraded_by(node) == key},
         deferred={name: each.retry_at for name, each in assignments.items() if each.retry_at},
         pending=pending,
         awaiting_boot=awaiting_boot,
         waiting_for=waiting_for,
-        busy={*requesting, *(caches.nodes_using(dra.driver_name) if dra and pending else ())},
+        busy=_busy(caches, module) if pending else set(),
+        yielded=yielded,
         budgets=_budgets(caches, results, promised or {}) if pending else {},
     )
     migrating = any(caches.migrated(node) is not node for node in nodes.values())
     nodes |= {name: node for name in held if (node := caches.nodes.get(Key("", name)))}
     revisions = [*map(migrate_revision, caches.revisions_of[key])]
     return Observation(
-        module, revisions, in_rollout, assignments, evidence, nodes, held, assigned, migrating
+        module,
+        revisions,
+        in_rollout,
+        assignments,
+        evidence,
+        nodes,
+        held,
+        assigned,
+        by_edit,
+        migrating,
     )
 
 
-def _in_flight(caches: Caches, module: ResolvedModule, node: Node, its: Assignment) -> InFlight:
+def _in_flight(
+    caches: Caches, module: ResolvedModule, node: Node, its: Assignment, blocked: bool
+) -> InFlight:
     zone, up = node.metadata.labels.get(module.policy.topology_key, ""), node.up_since is not None
     hung = False
     if not (up or is_marked_for_removal(node) or node.spec.unschedulable) and its.reloading:
@@ -73,7 +96,23 @@ def _in_flight(caches: Caches, module: ResolvedModule, node: Node, its: Assignme
         hung = same_driver(
             worker.entry if worker and worker.action == "Load" else loaded, its.revision
         )
-    return InFlight(its, group_of(node), zone, up, hung)
+    phase = its.upgrade.phase if its.upgrade and blocked and its.can_be_released else None
+    blocked_since = phase.tainted_at if isinstance(phase, Draining) else None
+    return InFlight(its, group_of(node), zone, up, hung, blocked_since)
+
+
+def _busy(caches: Caches, module: ResolvedModule) -> set[str]:
+    """Name the nodes with users, as far as that is known without a look at each."""
+    dra, resources, selector = module.spec.dra, module.resource_names, module.pod_selector
+    is_unknown = module.spec.device_plugin is not None and not resources
+    using = {
+        pod.spec.node_name
+        for pod in caches.census.pods.all()
+        if pod.extended_resources.intersection(resources)
+        or (is_unknown and pod.extended_resources)
+        or (selector and selector.matches(pod.metadata.labels))
+    }
+    return using | (caches.nodes_using(dra.driver_name) if dra else set())
 
 
 def _budgets(caches: Caches, results: NodeResults, promised: Promised) -> dict[Key, Budget]:

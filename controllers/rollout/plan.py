@@ -48,6 +48,7 @@ class Observation:
     held: Collection[str] = ()
     """The nodes that maxRemovals keeps on their driver."""
     assigned: Collection[str] = ()
+    held_by_edit: bool = False
     migrating: bool = False
     """Some node's upgrade is still stored in an earlier format, perhaps only in the status."""
     held_since: datetime | None = None
@@ -84,7 +85,15 @@ def plan_rollout(seen: Observation, now: datetime) -> RolloutPlan:
     permits = {
         n: permit for n, node in seen.nodes.items() if (permit := permit_of(node, module.key))
     }
-    removals = plan_removals(module, seen.held, seen.held_since or now, permits, seen.assigned, now)
+    removals = plan_removals(
+        module,
+        seen.held,
+        seen.held_since or now,
+        permits,
+        seen.assigned,
+        now,
+        by_edit=seen.held_by_edit,
+    )
     postponed_until = _postponed_until(seen, rollout, now)
     writes = [
         *_write_ledger(seen, current, findings, rollout),
@@ -96,7 +105,10 @@ def plan_rollout(seen: Observation, now: datetime) -> RolloutPlan:
     if rollout and not schedule.is_open and schedule.changes_at is None:
         message = "spec.upgradePolicy.windows: none ever opens; correct the schedule"
         problems.append(Problem("InvalidSpec", message, failed=True))
-    deferrals = seen.in_rollout.deferred.values()
+    waiting = seen.in_rollout
+    blocked = (each.blocked_since for each in waiting.in_flight.values() if each.blocked_since)
+    deferrals = [*waiting.deferred.values(), *waiting.yielded.values()]
+    deferrals += (since + admission.PATIENCE for since in blocked)
     timers = [removals.timer, postponed_until, schedule.changes_at if rollout else None, *deferrals]
     return RolloutPlan(writes, problems, [each for each in timers if each and each > now], rollout)
 
@@ -106,10 +118,13 @@ def _write_ledger(
 ) -> Iterator[Write]:
     module, unfiled = seen.module, list(findings)
     for revision in sorted(seen.revisions, key=lambda each: -each.revision):
-        page, news = page_of(revision), [f for f in unfiled if f.revision == id_of(revision.data)]
+        page, news = (
+            page_of(revision),
+            [f for f in unfiled if f.content or f.revision == id_of(revision.data)],
+        )
         unfiled = [each for each in unfiled if each not in news]
         latest = {
-            (each.group, each.passed): each
+            (each.revision, each.group, each.passed): each
             for each in reversed(newest_first((*page.findings, *news)))
         }
         stop = page.stop

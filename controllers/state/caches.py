@@ -1,16 +1,29 @@
 """The caches that the reconcilers share, and the way from them to the rules' values."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from threading import Lock
 
 from cachetools import LRUCache
 
 from controllers.state import earlier_formats
+from controllers.state.census import Census, as_workload
 from controllers.state.devices import DeviceCounts
 from informers.cache import Cache
 from informers.resource import Key, Meta
 from kmm import labels
-from kmm.api.core import DAEMON_SETS, NODES, PODS, DaemonSet, Node, Pod
+from kmm.api.core import (
+    DAEMON_SETS,
+    NODES,
+    PODS,
+    ContainerState,
+    ContainerStatus,
+    DaemonSet,
+    Node,
+    Pod,
+    PodStatus,
+    Running,
+)
 from kmm.api.dra import DEVICE_CLASSES, RESOURCE_CLAIMS, RESOURCE_SLICES, DeviceClass, ResourceClaim
 from kmm.api.images import MICS
 from kmm.api.module import MODULES, Module
@@ -22,9 +35,12 @@ from kmm.rules import names, pods, taints
 from kmm.rules.module.resolved import ResolvedModule, resolve_module
 from kmm.rules.node import ownership
 from kmm.rules.node.assignment import assignment_of
-from kmm.rules.node.model import DeviceUser
-from kmm.rules.rollout.drain import Workload
+from kmm.rules.pod_selector import PodSelector
 from kmm.rules.rollout.snapshot import Modules, NodeSnapshot
+from kmm.rules.rollout.users import Workload
+
+_RUNNING = PodStatus(container_statuses=(ContainerStatus("", ContainerState(running=Running())),))
+"""The cache has claims and not their Pods, which are taken to be running."""
 
 
 def class_owner(device_class: DeviceClass) -> list[Key]:
@@ -85,6 +101,7 @@ class Caches:
         self.device_classes = cache.watch(DEVICE_CLASSES)
         self.claims = cache.watch(RESOURCE_CLAIMS)
         self.slices = cache.watch(RESOURCE_SLICES)
+        self.census = Census()
         self.devices = DeviceCounts(self.nodes, self.slices)
 
         self.pods_on = self.pods.index(lambda pod: [pods.node_of(pod)])
@@ -123,6 +140,8 @@ class Caches:
                 images = mic.status.images_states if mic else ()
                 current = [*map(earlier_formats.migrate_revision, revisions)]
                 resolved = resolve_module(key, module, current, daemon_sets, images, unreadable)
+                if known:
+                    resolved = _with_collected_specs(resolved, known[1])
                 known = self._resolved[key] = (inputs, resolved)
             return known[1]
 
@@ -140,6 +159,15 @@ class Caches:
         """Return the Modules whose selectors name this one's labels."""
         return [module.metadata.key for module in self._dependents[key]]
 
+    def has_users_without_claims(self) -> bool:
+        roles = (pods.role_of(each.metadata) for each in self.daemon_sets.all())
+        modules = (self.resolve(each.metadata.key) for each in self.modules.all())
+        return "device-plugin" in roles or any(each.names_its_users for each in modules)
+
+    def pod_selectors(self) -> list[PodSelector]:
+        found = (self.resolve(each.metadata.key).pod_selector for each in self.modules.all())
+        return [each for each in found if each]
+
     def nodes_using(self, driver: str) -> set[str]:
         """Name the nodes where a Pod uses one of a DRA driver's devices."""
         in_use = self._drivers_in_use.keys()
@@ -147,24 +175,27 @@ class Caches:
 
     def snapshot(self, node: Node) -> NodeSnapshot:
         name = node.metadata.name
-        users: dict[str, list[DeviceUser]] = {}
+        known = {pod.metadata.key: as_workload(pod) for pod in self.census.pods_on[name]}
         for claim in self.claims_on[name]:
-            namespace = claim.metadata.namespace
-            consumers = [DeviceUser(Key(namespace, c.name)) for c in claim.status.reserved_for]
-            for driver in claim.drivers:
-                users.setdefault(driver, []).extend(consumers)
-        return self.snapshot_with(node, self.pods_on[name], users)
+            for consumer in claim.status.reserved_for:
+                key = Key(claim.metadata.namespace, consumer.name)
+                user = known.get(key) or Workload(
+                    Pod(Meta(key.name, key.namespace), status=_RUNNING)
+                )
+                known[key] = replace(user, dra_drivers=user.dra_drivers | claim.drivers)
+        return self.snapshot_with(node, self.pods_on[name], [*known.values()], is_live=False)
 
     def snapshot_with(
         self,
         node: Node,
         module_pods: Iterable[Pod],
-        claim_users: Mapping[str, Iterable[DeviceUser]],
-        workloads: Sequence[Workload] | None = None,
+        workloads: Sequence[Workload],
+        *,
+        is_live: bool,
     ) -> NodeSnapshot:
         nmc = self.nmcs.get(node.metadata.key)
         node = self.migrated(node)
-        return NodeSnapshot(node, nmc, module_pods, claim_users, self._finder, workloads)
+        return NodeSnapshot(node, nmc, module_pods, workloads, self._finder, is_live)
 
     def migrated(self, node: Node) -> Node:
         """Return the node with its marks in today's format. It is the same object if they are."""
@@ -181,3 +212,12 @@ class Caches:
         secret = self.resolve(made.entry.key).spec.image_repo_secret
         made_as = made.pod.metadata.annotations.get(labels.WORKER_HASH)
         return made_as != fingerprint(made.entry, secret, self._settings)
+
+
+def _with_collected_specs(new: ResolvedModule, old: ResolvedModule) -> ResolvedModule:
+    """A foreground deletion takes the revisions, while jobs may still need an earlier plugin."""
+    was, now = (each.module and each.module.metadata.uid for each in (old, new))
+    if not new.gone or was != now:
+        return new
+    collected = (each for each in old.snapshots if each not in new.snapshots)
+    return replace(new, snapshots=(*new.snapshots, *collected))

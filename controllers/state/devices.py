@@ -12,7 +12,7 @@ from informers.store import Store
 from kmm.api.core import Node
 from kmm.api.dra import ResourceSlice, published
 from kmm.rules.module.ledger import group_of
-from kmm.rules.node.model import Devices
+from kmm.rules.node.model import DeviceCount
 
 
 class DeviceCounts:
@@ -25,13 +25,14 @@ class DeviceCounts:
         nodes.subscribe(self._after_node)
         slices.subscribe(self._after_slice)
 
-    def count(self, node: Node, names: Iterable[str]) -> Devices:
+    def count(self, node: Node, names: Iterable[str]) -> DeviceCount:
         """Sum up some DRA drivers or extended resources."""
         most, offered, best = self._most.get(node.metadata.name, {}), 0, 0
         for name in names:
             now = self._offered(node, name)
-            offered, best = offered + now, max(best, offered + max(now, most.get(name, 0)))
-        return Devices(offered, best)
+            offered, best = offered + now, max(best, most.get(name, 0))
+        # The bests are not added up: one name may have taken over the devices of another.
+        return DeviceCount(offered, max(best, offered))
 
     def best_in_group(self, node: Node, names: Collection[str], enough: int) -> int:
         """Return the most that a node of its group offers now, looking no further than `enough`."""

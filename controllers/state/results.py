@@ -175,6 +175,7 @@ def _carried_over(new: NodeResult, old: NodeResult | None) -> NodeResult:
     return new._replace(
         was_healthy=new.was_healthy or old.was_healthy,
         waiting_for=old.waiting_for,
+        blocked=old.blocked,
         write_failure=old.write_failure,
         reconciled_state=old.reconciled_state,
     )

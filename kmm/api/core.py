@@ -66,6 +66,12 @@ class Node(Value, frozen=True):
         return self.status.node_info.kernel_version.removesuffix("+")
 
     @property
+    def extended_resources(self) -> tuple[str, ...]:
+        """Those of which it offers any."""
+        offered = self.status.allocatable.items()
+        return tuple(sorted(name for name, amount in offered if "/" in name and amount != "0"))
+
+    @property
     def up_since(self) -> str | None:
         """When the node last became ready; None while it is known to be down."""
         for condition in self.status.conditions:

@@ -151,6 +151,8 @@ class ModuleStatus(Value, frozen=True):
     """The state of a rolling upgrade."""
     held_removal: HeldRemoval | None = None
     """The removal that maxRemovals holds back."""
+    resource_names: tuple[str, ...] = ()
+    """The extended resources that nodes began to offer when the device plugin started."""
 
 
 class Module(Value, frozen=True):

@@ -64,6 +64,8 @@ class Entry(Value, frozen=True):
     when there is no record and the image is gone."""
     warning: str = ""
     """In the status: what the loader had to warn of."""
+    needs: tuple[str, ...] = ()
+    """With keepLoaded: the Modules that it stands on, as namespace/name."""
     firmware_folder: str = ""
     """In the status: where on the node the loader put the firmware, and the unloader cleans."""
     upgrading: bool = False

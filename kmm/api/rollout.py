@@ -44,10 +44,11 @@ class HealthCheck(Value, frozen=True):
 
 
 class UpgradePolicy(Value, frozen=True):
-    strategy: Literal["Manual", "Rolling", "OnReboot"] = "Manual"
-    """Manual reloads a node as soon as its spec, or its version label, changes. Rolling drains and
-    reloads a few nodes at a time, and rolls back a node that fails. OnReboot never unloads: a node
-    takes the new spec when it boots."""
+    strategy: Literal["", "Manual", "Rolling", "OnReboot"] = ""
+    """Unset tries a new kernel module on a canary, then reloads nodes as they become idle, and
+    rolls back a node that fails; with a version, the nodes' version labels decide. Rolling also
+    drains busy nodes, and rolls out edits of the plugin. Manual reloads a node as soon as its spec,
+    or its version label, changes. OnReboot never unloads: a node takes the spec when it boots."""
     max_unavailable: int | str = 1
     """How many nodes may be upgrading at once: a number, or a percentage such as 10%."""
     progress_deadline_seconds: int = 600
@@ -57,15 +58,16 @@ class UpgradePolicy(Value, frozen=True):
     plugin takes to report its devices."""
     paused: bool = False
     """Start on no more nodes. Those already unloading finish."""
-    drain: Literal["Evict", "Wait"] = "Evict"
-    """Evict the Pods that use the device, or wait for them to finish."""
+    drain: Literal["", "Evict", "Wait"] = ""
+    """Evict the Pods that use the device, or taint their node and wait for them to finish. Unset
+    means Evict under Rolling, and otherwise leaves a busy node alone."""
     resource_names: tuple[str, ...] = ()
     """The extended resources that the device plugin offers, such as example.com/gpu. Pods that
-    request one use the device, and the node must offer as many after the upgrade as before."""
+    request one use the device. Unset, they are learnt from what nodes offer once it has started."""
     max_removals: int | str | None = None
-    """How many nodes may lose the driver within ten minutes through an edit of the selector or a
-    change of their labels: a number, or a percentage. If more would, they keep it until that is
-    approved. Unset means no limit."""
+    """How many nodes may lose the driver within ten minutes through an edit or a change of their
+    labels: a number, or a percentage. If more would, they keep it until that is approved. Unset
+    means 10% and at least 3, or no limit where version labels decide."""
     topology_key: str = ""
     """A node label, such as the zone's. Nodes of only one of its values upgrade at a time."""
     windows: tuple[Window, ...] = ()
@@ -77,6 +79,9 @@ class UpgradePolicy(Value, frozen=True):
     """How a rollout gets the old kernel module out: by unloading it, or by rebooting the node."""
     health_check: HealthCheck | None = None
     """A diagnostic that each upgraded node must pass before it takes work again."""
+    pod_selector: Json = {}
+    """Further Pods that use the driver, in any namespace, such as those that open its device
+    without requesting it. Give matchLabels and matchExpressions, or plain labels."""
 
 
 class Upgrade(Value, frozen=True):

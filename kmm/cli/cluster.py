@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
+from datetime import UTC, datetime
 from typing import Any
 
 from controllers.state.caches import Caches
@@ -107,6 +108,7 @@ class ClusterState:
     def snapshots(self, key: Key) -> list[NodeSnapshot]:
         """Return the nodes that a Module selects or has something on, ordered by name."""
         found, live_reads = [], 0
+        self.take_census(key)
         for node in sorted(self.caches.nodes.all(), key=lambda node: node.metadata.name):
             snapshot = self.caches.snapshot(node)
             if belongs_to(snapshot, key):
@@ -114,6 +116,17 @@ class ClusterState:
                     snapshot, live_reads = self.snapshot(key, node), live_reads + 1
                 found.append(snapshot)
         return found
+
+    def take_census(self, key: Key) -> None:
+        """List the Pods that request devices, if a node of the Module may wait for them."""
+        caches, module = self.caches, self.caches.resolve(key).module
+        conditions = module.status.conditions if module else ()
+        is_ready = module and ("Ready", "True", module.metadata.generation) in (
+            (each.type, each.status, each.observed_generation) for each in conditions
+        )
+        if not is_ready and caches.has_users_without_claims():
+            with unless_forbidden():
+                caches.census.refresh(self.client, caches.pod_selectors(), datetime.now(UTC))
 
     def snapshot(self, key: Key, node: Node) -> NodeSnapshot:
         """Like the reconciler, list the node's Pods if the Module's plan depends on them."""

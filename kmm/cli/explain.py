@@ -32,7 +32,15 @@ from kmm.rules.module.resolved import ResolvedModule
 from kmm.rules.module.revisions import same_driver
 from kmm.rules.node.assignment import Origin
 from kmm.rules.node.kernel_state import rebooted
-from kmm.rules.node.model import ModuleOnNode, NodePlan, StartPull, StartWorker, StopMode, StopPod
+from kmm.rules.node.model import (
+    ModuleOnNode,
+    NodePlan,
+    StartPull,
+    StartWorker,
+    StopMode,
+    StopPod,
+    name_users,
+)
 from kmm.rules.node.workers import unbuilt
 from kmm.rules.states import State
 from kmm.rules.text import join_first
@@ -142,9 +150,7 @@ def _selection(module: ResolvedModule, seen: ModuleOnNode, plan: NodePlan) -> It
     elif module.frozen:
         yield Step("Module", "wait", "nodes keep what they have until the manager has its spec")
     else:
-        yield Step(
-            "Module", "ok", f"it is valid, and its upgrade strategy is {module.policy.strategy}"
-        )
+        yield Step("Module", "ok", f"it is valid, and its upgrade strategy is {module.strategy}")
     if node.up_since is None:
         yield Step("Node", "wait", "it is not ready")
     lacking = [f"{k}={v}" for k, v in selector.items() if node.metadata.labels.get(k) != v]
@@ -171,7 +177,7 @@ def _driver(module: ResolvedModule, seen: ModuleOnNode, plan: NodePlan) -> Itera
     if module.spec.module_loader:
         mapping = describe_mapping(module.snapshot.container, node.kernel)
         yield Step("Kernel", "ok" if current else "fail", mapping)
-    if (version := module.spec.version) and module.policy.strategy == "Manual":
+    if (version := module.spec.version) and module.follows_version_label:
         label = labels.version_module(*module.key)
         asked = node.metadata.labels.get(label)
         detail = f"the spec has {version}, and the label {label} is {asked or 'not set'}"
@@ -237,11 +243,9 @@ def _plugin(
         yield Step("Devices", "ok" if devices.published else "no", counts)
     if devices and devices.unhealthy:
         yield Step("Health", "fail", f"reported unhealthy: {join_first(devices.unhealthy)}")
-    if seen.claim_users:
+    if seen.users:
         result: Result = "wait" if plan.state is State.WAITING_FOR_HOLDERS else "ok"
-        yield Step(
-            "Holders", result, f"devices are held by {join_first(h.pod for h in seen.claim_users)}"
-        )
+        yield Step("Holders", result, f"devices are held by {name_users(seen.users)}")
     if seen.dependents:
         result = "wait" if plan.state is State.WAITING_FOR_DEPENDENTS else "ok"
         yield Step("Dependents", result, f"it is needed by {join_first(seen.dependents)}")

@@ -11,7 +11,7 @@ from kmm.cli.history import last_proven, revisions_of
 from kmm.cli.report import observed
 from kmm.cli.target import Target
 from kmm.cli.terminal import show
-from kmm.rules.module.resolved import resolve_module
+from kmm.rules.module.resolved import ResolvedModule, resolve_module
 
 STATUS_SECONDS = 10
 """How long `approve` waits for the manager to report on an edit."""
@@ -76,6 +76,6 @@ def _annotate(target: Target, module: Module, annotation: str, value: str) -> No
 
 
 def _require_rolling(module: Module) -> None:
-    if (strategy := module.spec.upgrade_policy.strategy) != "Rolling":
+    if (strategy := ResolvedModule(module.metadata.key, module).strategy) in ("Manual", "OnReboot"):
         message = f"the upgrade strategy of {module.metadata.key} is {strategy}, not Rolling"
         raise click.ClickException(message)

@@ -53,7 +53,7 @@ def undo(target: Target, name: str, number: int) -> None:
         warn(f"the last rollout of revision {chosen.revision} ended as {outcome}")
     if resolved.paused:
         warn("the rollout is paused, so no node changes until `kmm rollout resume`")
-    if (version := chosen.data.container.version) and resolved.policy.strategy == "Manual":
+    if (version := chosen.data.container.version) and resolved.strategy == "Manual":
         warn(f"a node gets it once its label {labels.version_module(*key)} is {version}")
 
 

@@ -18,6 +18,7 @@ _MODELS = {
     "startupProbe": "V1Probe",
     "livenessProbe": "V1Probe",
     "securityContext": "V1SecurityContext",
+    "podSelector": "object",
     "volumes": "List[V1Volume]",
     "selectors": "List[V1DeviceSelector]",
     "config": "List[V1DeviceClassConfiguration]",

@@ -159,6 +159,12 @@ class Puller(Struct, frozen=True):
     outdated: bool = False
     """The manager has another worker image now."""
 
+    @property
+    def over(self) -> bool:
+        """Its containers have all ended, though the kubelet may be slow to say so of the Pod."""
+        ended = [each.state.terminated for each in self.pod.containers]
+        return self.pod.finished or (bool(ended) and all(ended))
+
     def has_pulled(self, image: str) -> bool:
         if image not in self.request.images.values():
             return False

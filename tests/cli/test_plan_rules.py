@@ -17,6 +17,7 @@ from kmm.cli.plan.nodes import change_on, turns
 from kmm.cli.plan.proposal import applied_annotations, keeps_pause
 from kmm.rules.rollout.admission import RolloutNodes
 from kmm.rules.rollout.pending import Pending, PendingNodes, Urgency
+from kmm.rules.rollout.removals import NO_LIMIT
 from tests.harness import build
 from tests.rules import values
 from tests.rules.values import (
@@ -37,7 +38,9 @@ ASKED = labels.version_module(*KEY)
 
 
 def edit(image=V1, **spec):
-    return module_of(earlier=[OLD], moduleLoader=build.loader(image), **spec)
+    """As `kmm plan` passes it on, without its guard."""
+    policy = {"strategy": "Manual", "maxRemovals": NO_LIMIT} | spec.pop("upgradePolicy", {})
+    return module_of(earlier=[OLD], moduleLoader=build.loader(image), upgradePolicy=policy, **spec)
 
 
 def roll(**policy):

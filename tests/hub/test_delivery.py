@@ -66,7 +66,7 @@ def test_a_spoke_reads_the_upgrade_policy_that_the_user_wrote(policy):
     world = World("a", upgradePolicy=policy).install()
     sent = decode(MODULES, world.manifest("a")).spec.upgrade_policy
     assert sent == world.view().fleet.spec.module_spec.upgrade_policy
-    assert world.manifest("a")["spec"]["upgradePolicy"].items() <= policy.items()
+    assert world.manifest("a")["spec"]["upgradePolicy"] == policy
 
 
 def test_a_cluster_with_no_claim_or_no_mapped_kernel_gets_nothing_and_is_named():

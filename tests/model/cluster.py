@@ -3,7 +3,7 @@
 from datetime import timedelta
 
 from kmm import labels
-from tests.model.kube_controllers import run_controllers
+from tests.model.kube_controllers import FOREGROUND, collect_garbage, run_controllers
 from tests.model.kubelet import Kubelet
 from tests.model.manager import Manager
 from tests.model.objects import (
@@ -29,9 +29,10 @@ RECORDS = ("status", "annotations", "nodemodulesconfigs", "controllerrevisions",
 REPAIR_AFTER = timedelta(seconds=60)
 
 
-def loader(name, release, versioned=False, module_name=None, regexp="."):
+def loader(name, release, versioned=False, module_name=None, regexp=".", in_tree=False):
     mapping = {"regexp": regexp, "containerImage": f"{name}:{release}-$KERNEL_FULL_VERSION"}
     container = {"kernelMappings": [mapping], "modprobe": {"moduleName": module_name or name}}
+    container |= {"inTreeModulesToRemove": ["nouveau"]} if in_tree else {}
     return {"container": container | ({"version": release} if versioned else {})}
 
 
@@ -54,6 +55,8 @@ class Cluster:
         self.trace = Trace(self.world, traced)
         self.protected = set()
         """The nodes whose job has a disruption budget."""
+        self.has_other_vendor = False
+        """Whether the nodes that join offer another vendor's extended resource from the start."""
         self.repairs_left = 0
         """So many more hung nodes are deleted and replaced, as a cloud's auto-repair does."""
         self.storage.before_write = self.referee.before_write
@@ -81,6 +84,15 @@ class Cluster:
             )
             self.referee.module_is_edited(tries_again=after != before and not only_pauses)
 
+    def delete(self, foreground=False):
+        if foreground:
+            finalizers = [*self.module["metadata"].get("finalizers", ()), FOREGROUND]
+            self.storage.patch("modules", "gpu", {"metadata": {"finalizers": finalizers}})
+            for name in self.world["nodes"]:
+                self.referee.seen.plugin_is_taken(name)
+        self.storage.delete("modules", "gpu")
+        self.referee.seen.something_happens()
+
     def command(self, annotation):
         """kmm rollout retry, abort or approve."""
         value = {
@@ -102,6 +114,8 @@ class Cluster:
         have = SELECTOR | {ARCH: arch, INSTANCE_TYPE: instance_type} | (have or {})
         self.world.add_node(name, have, kernel, taints)
         self.referee.seen.node_boots(name)
+        if self.has_other_vendor:
+            self.world.offer_other_resource(name)
         return name
 
     def boot(self, name, kernel=None):
@@ -178,17 +192,18 @@ class Cluster:
         manager.hear()
         for job in manager.due():
             manager.run(job)
-            self.trace.look()
+        self.trace.look()
         for name in list(world["nodes"]) if self.repairs_left else ():
             if self.repairs_left:
                 self._repair(name)
+        collect_garbage(world)
         for name in world["nodes"]:
             run_controllers(world, name)
             self.kubelet.withdraw_devices(name)
             for pod in world.pods_on(name):
                 self.kubelet.run_pod(pod)
-                self.trace.look()
-        return self.storage.version != before or bool(manager.queue)
+        self.trace.look()
+        return self.storage.version != before or manager.has_work
 
     def run_until_quiet(self, patience, rounds, gives_up=lambda waits: False):
         """Go on until nothing happens for `patience` seconds. Return whether that came."""

@@ -26,6 +26,7 @@ from tests.model.objects import (
 from tests.model.world import KERNELS, Defect
 
 RELEASES = ("v1", "v2", "v3")
+STRATEGIES = (None, None, None, "Rolling", "Rolling", "Manual", "Manual", "OnReboot")
 OTHER_GROUPS = (
     (KERNELS[1], "amd64", "small"),
     (KERNELS[1], "amd64", "small"),
@@ -53,6 +54,9 @@ TROUBLES = {
     "failing-reads": 0.4,
     "mappings": 0.3,
     "tolerations": 0.3,
+    "jobs": 0.6,
+    "other-vendor": 0.4,
+    "in-tree": 0.2,
     "aborts": 0.8,
     "one-loss": 0.7,
     "many-losses": 0.4,
@@ -70,17 +74,22 @@ class Events:
         ]
         self.is_large = chance() < 0.3
         self.versioned, self.has_loader = chance() < 0.4, chance() < 0.85 or self.is_large
-        strategies = ("Manual", "Rolling", "Rolling", "Manual", "OnReboot")
-        self.strategy = "Rolling" if self.is_large else pick(strategies)
+        strategies = ("Rolling", None) if self.is_large else STRATEGIES
+        self.strategy = pick(strategies)
+        self.versioned &= self.strategy is not None or (not self.is_large and chance() < 0.5)
         budgets = (1, 2, 4, "50%", "100%", "100%") if self.is_large else (1, 2)
         self.policy = {
             "maxUnavailable": pick(budgets),
             "minReadySeconds": pick((0, 0, 15)),
-            "resourceNames": [RESOURCE],
+            "resourceNames": pick(([RESOURCE], None)),
         }
-        if self.strategy == "Rolling":
+        if self.has_rollouts:
             self.policy |= {name: value for name, value in CONTROLS.items() if chance() < 0.12}
-        self.plugin = pick(("dra", "dra", "devicePlugin"))
+        if self.strategy is None:
+            self.policy.pop("reload", None)  # A reboot needs a strategy that is named.
+        if self.has_rollouts and chance() < 0.15:
+            self.policy["drain"] = "Evict"
+        self.plugin = pick(("dra", "devicePlugin"))
         self.startup_taint = chance() < 0.15
         self.keeps_loaded = self.strategy == "OnReboot" or "reload" in self.policy
         self.release, self.regexp = RELEASES[0], "."
@@ -95,6 +104,14 @@ class Events:
         self.patience = 0.5 if self.is_large else 0.1
         self.rounds = (1, 4, 12) if self.is_large else (1,)
 
+    @property
+    def has_rollouts(self):
+        return self.strategy == "Rolling" or (self.strategy is None and not self.versioned)
+
+    @property
+    def follows_version_labels(self):
+        return self.strategy == "Manual" or (self.strategy is None and self.versioned)
+
     def _events(self):
         of_rollouts = [self.edit, self.bad_edit, self.command, self.reboot, self.join_or_leave]
         of_rollouts += [self.claim, self.pass_time, self.break_something]
@@ -105,6 +122,7 @@ class Events:
         by_trouble = {
             "dead-devices": [self.kill_devices, self.edit_after_a_node_broke],
             "busy-drivers": [self.edit_after_a_node_broke],
+            "jobs": [self.claim, self.start_jobs],
             "aborts": [self.abort_to_a_bad_driver] * self.is_large,
             "scale-down": [self.scale_down, self.scale_down_a_canary],
             "disk-pressure": [self.disk_pressure],
@@ -123,7 +141,8 @@ class Events:
 
     def set_up(self):
         history = self.history
-        sizes = (3, 4, 4, 6) if self.is_large else (1, 2, 3) if self.strategy == "Rolling" else (1,)
+        sizes = (3, 4, 4, 6) if self.is_large else (1, 2, 3) if self.has_rollouts else (1,)
+        history.has_other_vendor = "other-vendor" in self.troubles
         for _ in range(self.pick(sizes)):
             self.join()
         self.create()
@@ -145,7 +164,8 @@ class Events:
     # What administrators do.
 
     def _loader(self):
-        made = loader("gpu", self.release, self.versioned, regexp=self.regexp)
+        in_tree = "in-tree" in self.troubles
+        made = loader("gpu", self.release, self.versioned, regexp=self.regexp, in_tree=in_tree)
         return made if self.has_loader else None
 
     def _tolerations(self, key):
@@ -233,7 +253,9 @@ class Events:
 
     def switch_strategy(self):
         if not self.keeps_loaded and self.chance() < 0.5:
-            self.strategy = "Manual" if self.strategy == "Rolling" else "Rolling"
+            self.strategy = self.pick(
+                [s for s in ("Manual", "Rolling", None) if s != self.strategy]
+            )
             # Nodes that Manual has left half-way are all repaired at once.
             invariants = self.history.referee.invariants
             invariants.trusted, invariants.checks_budget = None, False
@@ -250,7 +272,10 @@ class Events:
     def delete(self):
         module = self.history.module
         deletes = module and not is_deleting(module) and self.chance() < 0.5
-        return bool(deletes and self.history.storage.delete("modules", "gpu"))
+        if not deletes:
+            return False
+        self.history.delete(foreground := self.chance() < 0.5)
+        return "in the foreground" if foreground else True
 
     # What happens to nodes.
 
@@ -272,7 +297,7 @@ class Events:
 
     def ask_version(self):
         name, value = self.some_node(), self.pick((self.release, self.release, *RELEASES, None))
-        if self.strategy == "Manual":
+        if self.follows_version_labels:
             self.history.label(name, labels.version_module(*GPU), value)
         return name, value
 
@@ -353,10 +378,22 @@ class Events:
         for name in names:
             if f"job-{name}" in self.world["pods"]:
                 self.world.end_user(name)
-            elif self._can_take_a_job(name):
-                self.history.start_user(name)
-                self.history.protected ^= {name} if self.chance() < 0.3 else set()
+            else:
+                self._start_job(name)
         return {name: self.world.machines[name].user for name in names}
+
+    def start_jobs(self):
+        """Most nodes of a cluster in use are busy."""
+        for name in sorted(self.world["nodes"]):
+            if f"job-{name}" not in self.world["pods"] and self.chance() < 0.7:
+                self._start_job(name)
+
+    def _start_job(self, name):
+        if self.history.has_other_vendor and self.chance() < 0.3:
+            self.world.start_user(name, "other")
+        elif self._can_take_a_job(name):
+            self.history.start_user(name)
+            self.history.protected ^= {name} if self.chance() < 0.3 else set()
 
     def _can_take_a_job(self, name):
         world, node = self.world, self.world["nodes"][name]

@@ -49,6 +49,10 @@ class NodeRecord:
     most_devices: int = 0
     served_with: tuple | None = None
     gave_up_its_driver: bool = False
+    has_in_tree_driver: bool = False
+    """It was at work before the Module came, and no loader has touched it."""
+    job_lost_its_plugin: bool = False
+    """Its plugin was stopped under its job, and no other has started since."""
     trial: Trial | None = None
     upgrade: Upgrade | None = None
     is_owed_a_driver: bool = False
@@ -157,6 +161,8 @@ class Evidence:
 
     def module_is_created(self):
         self.nodes.clear()
+        for name in self.world["nodes"]:
+            self.nodes[name].has_in_tree_driver = self.world.machines[name].driver is None
         self.known_good, self.has_served, self.ever_lost = set(), set(), set()
         self.tries_again()
 
@@ -199,6 +205,7 @@ class Evidence:
     def node_boots(self, name):
         node, record = self.world["nodes"][name], self.nodes[name]
         record.is_owed_a_driver = group_of(node) in self.known_good
+        record.has_in_tree_driver = False
         if not is_tainted(node):
             self.excuse(name)
             record.upgrade, record.is_steady = None, False
@@ -215,6 +222,19 @@ class Evidence:
         # A rollout that was unfinished may go on, whatever has been lost.
         record.was_settled &= self.was_at_rest
 
+    def upgrade_ends(self, name):
+        """A first install that is rolled back leaves the node without a revision to try."""
+        if self.nodes[name].trial and self.world.revision_on(name) == (None, None):
+            self.node_tries(name, None)
+
+    def in_tree_driver_is_removed(self, name):
+        record = self.nodes[name]
+        record.gave_up_its_driver |= record.has_in_tree_driver
+        record.has_in_tree_driver = False
+
+    def plugin_is_taken(self, name):
+        self.nodes[name].job_lost_its_plugin = bool(self.world.machines[name].user)
+
     def service_is_taken(self, name):
         """The manager stops the node's plugin, or unloads its driver."""
         node = self.world["nodes"][name]
@@ -226,7 +246,7 @@ class Evidence:
 
     def is_a_trial(self, name, revision):
         record = self.nodes[name]
-        if not record.gave_up_its_driver or self.is_proven(revision, name):
+        if not (revision and record.gave_up_its_driver) or self.is_proven(revision, name):
             return False
         driver, plugin = record.served_with or (None, None)
         return revision not in ((driver, plugin), (driver, ANY_PLUGIN))
@@ -260,6 +280,7 @@ class Evidence:
         revision, upgrading = self.world.revision_on(name), is_tainted(node)
         serves_fully = self.serves_fully(name)
         record.is_steady &= upgrading or serves_fully
+        record.job_lost_its_plugin &= bool(self.world.machines[name].user)
         if not self.serves(name):
             return
         record.is_owed_a_driver = record.was_failing = record.was_dead = False

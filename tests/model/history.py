@@ -15,7 +15,7 @@ from informers.transport import ApiError
 from kmm import labels
 from tests.model.cluster import SELECTOR, Cluster
 from tests.model.events import TROUBLES, Events
-from tests.model.kube_controllers import run_controllers
+from tests.model.kube_controllers import collect_garbage, run_controllers
 from tests.model.manager import Manager
 from tests.model.objects import (
     GPU,
@@ -43,6 +43,8 @@ class History(Cluster):
         events.set_up()
         if chance() < 0.8:
             self.settle()
+        if "jobs" in events.troubles:
+            self.trace.note("start_jobs", events.start_jobs())
         for _ in range(events.length):
             if chance() < events.density:
                 self._happen(events.choose())
@@ -85,6 +87,7 @@ class History(Cluster):
             ("manager", "manager", "manager", "kubelet", "kubelet", "others")
         )
         if actor == "others":
+            collect_garbage(world)
             run_controllers(world, name)
         elif actor == "kubelet" and (on_node := world.pods_on(name)):
             self.kubelet.withdraw_devices(name)
@@ -147,6 +150,7 @@ class History(Cluster):
             self.allow_anything()
             if self.module:
                 self.command(labels.ROLLOUT_RETRY)
+                self.command(labels.APPROVE_REMOVAL)
             self.settle(patience)
             if not self.module or condition(self.module, "Ready").get("status") == "True":
                 break
@@ -163,7 +167,7 @@ class History(Cluster):
         world.set_cordon(name, False)
         if condition(world["nodes"][name], "DiskPressure"):
             world.set_disk_pressure(name, False)
-        if self.events.strategy == "Manual":
+        if self.events.follows_version_labels:
             self.label(name, labels.version_module(*GPU), self.events.release)
 
 

@@ -5,7 +5,7 @@ import re
 from collections import defaultdict
 
 from kmm import labels
-from tests.model.kube_controllers import belongs_on, daemon_set_of
+from tests.model.kube_controllers import daemon_set_of
 from tests.model.objects import (
     GPU,
     NAMESPACE,
@@ -13,6 +13,7 @@ from tests.model.objects import (
     STARTUP_TAINT,
     condition,
     entries_of,
+    has_rollouts,
     image_of,
     is_deleting,
     is_mapped,
@@ -25,6 +26,7 @@ from tests.model.objects import (
     release_of,
     require,
     revision_of,
+    strategy_of,
     taints_of,
 )
 
@@ -44,7 +46,7 @@ class Invariants:
         """False while nothing has happened but taints, or edits of a paused Module."""
         self.may_stop_plugins = True
         self.trusted = None
-        """Under Rolling: the images that may reach a node that is not being upgraded."""
+        """In a rollout: the images that may reach a node that is not being upgraded."""
         self.have_worked = set()
         """The images that worked while none was trusted yet. Their revisions may be proven."""
 
@@ -67,7 +69,7 @@ class Invariants:
         others_rest = all(
             condition(m, "Ready").get("status") == "True" for m in world["modules"].values()
         )
-        rolling = spec and spec["upgradePolicy"]["strategy"] == "Rolling"
+        rolling = spec and has_rollouts(spec)
         self.may_unload = not (at_rest and others_rest)
         paused = rolling and spec["upgradePolicy"].get("paused")
         self.may_stop_plugins = self.may_unload or not paused
@@ -100,7 +102,8 @@ class Invariants:
         others = [each for each in self.world.plugins(name, module) if each is not pod]
         owned = [each for each in others if daemon_set_of(self.world, each)]
         require(not owned, 6, f"two plugins of {module} on a node")
-        self.check_gate(name, image_of(pod))
+        if self.seen.spec and strategy_of(self.seen.spec) == "Rolling":
+            self.check_gate(name, image_of(pod))
 
     def plugin_stops(self):
         require(self.may_stop_plugins, 10, "a paused edit stops a plugin")
@@ -133,10 +136,6 @@ class Invariants:
                 require(machine.image("gpu") == image, 3, f"ready for {image}, which is absent")
         both = READY in has and labels.ready(NAMESPACE, "twin") in has
         require(not both, 12, "one kernel module has two owners")
-        for pod in machine.running.values() if machine.user == "dra" else ():
-            each = daemon_set_of(world, pod)
-            if each and labels_of(each)[labels.ROLE] == "dra" and belongs_on(each, old):
-                require(belongs_on(each, new), 2, "the DRA driver is taken from a user")
         changed = had.items() ^ has.items()
         require(all(OUR_LABEL.match(key) for key, _ in changed), 6, "a foreign label is touched")
 

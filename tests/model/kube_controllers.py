@@ -11,6 +11,8 @@ from tests.model.objects import (
     tolerates,
 )
 
+FOREGROUND = "foregroundDeletion"
+
 
 def _tolerations(effect, *keys):
     return [
@@ -36,10 +38,10 @@ def is_barred(pod_spec, node, effect, implied=OF_DAEMONS):
 def belongs_on(daemon_set, node):
     """Whether its Pod may run on there. A NoSchedule taint only bars a start."""
     pod, have = daemon_set["spec"]["template"]["spec"], labels_of(node)
-    schedule = labels.version_schedule_pod(NAMESPACE, labels_of(daemon_set)[labels.MODULE_NAME])
+    schedule = labels.version_schedule_pod(NAMESPACE, labels_of(daemon_set).get(labels.MODULE_NAME))
     selects = pod["nodeSelector"].items() <= have.items()
     selects = selects and not ("affinity" in pod and schedule in have)
-    return selects and not is_barred(pod, node, "NoExecute")
+    return selects and not is_deleting(daemon_set) and not is_barred(pod, node, "NoExecute")
 
 
 def keeps(daemon_set, pod, node):
@@ -54,6 +56,33 @@ def daemon_set_of(storage, pod):
     owner = owner_of(pod)
     found = storage["daemonsets"].get(owner["name"])
     return found if found and found["metadata"]["uid"] == owner["uid"] else None
+
+
+def collect_garbage(world):
+    """A foreground deletion takes all that the owner has, or gets meanwhile, before the owner."""
+    storage = world.storage
+    for plural, parts in (
+        ("modules", ("daemonsets", "controllerrevisions")),
+        ("daemonsets", ("pods",)),
+    ):
+        for name, owner in list(storage[plural].items()):
+            if FOREGROUND not in (finalizers := owner["metadata"].get("finalizers", [])):
+                continue
+            owned = [(p, each) for p in parts for each in storage[p].values() if _owns(owner, each)]
+            for part, each in owned:
+                if part == "daemonsets":
+                    waits = {"metadata": {"finalizers": [FOREGROUND]}}
+                    storage.patch(part, each["metadata"]["name"], waits)
+                if not is_deleting(each):
+                    storage.delete(part, each["metadata"]["name"])
+            if not owned:
+                others = [each for each in finalizers if each != FOREGROUND]
+                storage.patch(plural, name, {"metadata": {"finalizers": others}})
+
+
+def _owns(owner, obj):
+    references = obj["metadata"].get("ownerReferences", ())
+    return any(each["uid"] == owner["metadata"]["uid"] for each in references)
 
 
 def run_controllers(world, name):
@@ -73,7 +102,9 @@ def run_controllers(world, name):
     for daemon_set in list(storage["daemonsets"].values()):
         lacks_pod = daemon_set["metadata"]["uid"] not in served and belongs_on(daemon_set, node)
         if lacks_pod and not is_barred(daemon_set["spec"]["template"]["spec"], node, "NoSchedule"):
-            _create_pod(storage, daemon_set, name, f"plugin-{next(world.ids)}")
+            _create_pod(
+                storage, daemon_set, name, f"{daemon_set['metadata']['name']}-{next(world.ids)}"
+            )
         _count_pods(storage, daemon_set)
 
 
@@ -93,7 +124,7 @@ def _has_config(storage, pod):
 
 def _is_outdated(pod, daemon_set):
     template = daemon_set["spec"]["template"]
-    edited = pod["spec"]["tolerations"] != template["spec"]["tolerations"]
+    edited = pod["spec"].get("tolerations") != template["spec"].get("tolerations")
     return edited or image_of(pod) != image_of(template)
 
 

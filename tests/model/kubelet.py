@@ -6,7 +6,6 @@ from datetime import timedelta
 from kmm import labels
 from tests.model.objects import (
     DRIVER,
-    RESOURCE,
     group_of,
     has_disk_pressure,
     image_of,
@@ -40,7 +39,9 @@ class Kubelet:
         if not is_up(node):
             return
         if pod_name.startswith("job-"):
-            if is_deleting(pod):
+            # Only its DRA driver can take a device back.
+            is_stuck = self.world.machines[name].user == "dra" and not self.world.plugins(name)
+            if is_deleting(pod) and not is_stuck:
                 self.world.end_user(name)
         elif is_deleting(pod):
             self._stop_plugin(name, pod_name)
@@ -48,6 +49,9 @@ class Kubelet:
             self.storage.delete("pods", pod_name, force=True)
         elif labels.ROLE in labels_of(pod):
             self._run_plugin(pod, name)
+        elif labels.MODULE_NAME not in labels_of(pod):
+            running = [{"name": "main", "state": {"running": {}}}]
+            self._report(pod, {"phase": "Running", "containerStatuses": running})
         elif not finished and has_disk_pressure(node):
             # It refuses new Pods and evicts running ones. Only a plugin is critical.
             self._report(pod, EVICTED)
@@ -65,7 +69,7 @@ class Kubelet:
         world, machine = self.world, self.world.machines[name]
         since, lag = machine.plugin_stopped_at, timedelta(seconds=world.allocatable_lag)
         if since and world.now >= since + lag and is_up(world["nodes"][name]):
-            self._set_allocatable(name, 0)
+            self._set_allocatable(name, {})
 
     def _report(self, pod, status):
         if not status.items() <= pod.get("status", {}).items():
@@ -91,7 +95,8 @@ class Kubelet:
         self._report(pod, {"phase": "Running", "conditions": ready})
         # A plugin's Pod is ready before its devices are known.
         if not starts and labels_of(pod)[labels.ROLE] == "device-plugin":
-            self._set_allocatable(name, self.world.devices_on(name))
+            resource = self.world.resources[image_of(pod)]
+            self._set_allocatable(name, {resource: str(self.world.devices_on(name))})
         elif not starts and works:
             self._publish_slice(name, self.world.devices_on(name))
 
@@ -105,10 +110,11 @@ class Kubelet:
                 machine.plugin_stopped_at = self.world.now
                 self.withdraw_devices(name)
 
-    def _set_allocatable(self, name, count):
+    def _set_allocatable(self, name, offered):
         self.world.machines[name].plugin_stopped_at = None
-        if self.world["nodes"][name]["status"]["allocatable"][RESOURCE] != str(count):
-            self.storage.patch("nodes", name, {"status": {"allocatable": {RESOURCE: str(count)}}})
+        ours = self.world.no_devices() | offered
+        if not ours.items() <= self.world["nodes"][name]["status"]["allocatable"].items():
+            self.storage.patch("nodes", name, {"status": {"allocatable": ours}})
 
     def _publish_slice(self, name, count):
         devices = [{"name": f"gpu-{number}"} for number in range(count)]
@@ -156,7 +162,7 @@ class Kubelet:
         if (earlier := machine.loaded.get(module)) and earlier["name"] == entry["name"]:
             return exited(0, json.dumps({"recorded": True, "earlier": earlier}))
         if entry["name"] == "gpu":
-            self.referee.load_begins(name, release)
+            self.referee.load_begins(name, release, "inTreeModulesToRemove" in config)
         if defect := world.defect_of(release, group):
             self.referee.has_run(name, release, failed=True)
         what = f"fs on {machine.driver or ''}" if entry["name"] == "fs" else release

@@ -79,6 +79,11 @@ class Manager:
                     obj = msgspec.convert(body, store.resource.type)
                     store.observe_deletion(obj.metadata) if gone else store.observe(obj)
 
+    @property
+    def has_work(self):
+        """A list of other people's Pods changes a cache without any write."""
+        return bool(self.queue or self._changes)
+
     def due(self):
         """Return the (reconciler, key) pairs that wait in the queues."""
         changes, self._changes = self._changes, []

@@ -1,4 +1,7 @@
-"""Shows that the tests can fail: removes each invariant's guard in turn, in a copy of the tree."""
+"""Shows that the tests can fail: removes the guard of each promise and invariant in turn.
+
+Each works on a copy of the tree, and runs the quickest test that catches it.
+"""
 
 import os
 import shutil
@@ -10,6 +13,8 @@ from typing import NamedTuple
 
 ROOT = Path(__file__).parents[2]
 MODEL, SANDBOX = "tests/model", "tests/operator"
+NODE_RULES, DEFAULTS = "tests/rules/test_node.py", f"{MODEL}/test_defaults.py"
+HARM, STORIES = f"{MODEL}/test_harm.py", f"{MODEL}/test_stories.py"
 
 
 class Mutant(NamedTuple):
@@ -17,56 +22,122 @@ class Mutant(NamedTuple):
     path: str
     guard: str
     without: str
-    test: str = MODEL
+    test: str = f"{MODEL}/test_histories.py"
 
 
 NODE, ROLLOUT = "kmm/rules/node", "kmm/rules/rollout"
 MUTANTS = [
     Mutant(
+        "promise 1 a busy node",
+        f"{ROLLOUT}/turns.py",
+        "if not module.drain and node.blocking_upgrade and",
+        "if False and",
+        f"{DEFAULTS}::test_idle_nodes_upgrade_and_busy_ones_keep_everything_and_name_their_pods",
+    ),
+    Mutant(
+        "promise 1 no eviction",
+        f"{ROLLOUT}/drain.py",
+        "if user and not user.certain and",
+        "if False and",
+        f"{DEFAULTS}::test_until_they_are_known_any_extended_resource_is_waited_for",
+    ),
+    Mutant(
+        "promise 2 one canary",
+        "kmm/rules/module/ledger.py",
+        "self._lines_of(group)[:1]\n        )",
+        "()) or True",
+        f"{HARM}::test_a_driver_that_is_bad_on_one_group_costs_one_node",
+    ),
+    Mutant(
+        "promise 3 a new node",
+        "kmm/rules/module/ledger.py",
+        "if newest and self.has_passed(group, newest):",
+        "if newest:",
+        f"{HARM}::test_a_node_that_joins_gets_its_groups_driver_and_not_another_groups",
+    ),
+    Mutant(
+        "promise 4 a lost record",
+        f"{NODE}/converge.py",
+        "(wanted and not loaded and kernel_state.lacks_record(node, module.key))",
+        "False",
+        f"{HARM}::test_losing_every_node_modules_config_stops_no_plugin",
+    ),
+    Mutant(
+        "promise 5 Ready",
+        "kmm/rules/module/conditions.py",
+        "not failures and not waits, _stall",
+        "True, _stall",
+        f"{DEFAULTS}::test_a_bad_edit_costs_one_node_and_is_rolled_back",
+    ),
+    Mutant(
         "1 wait for the plugin",
         f"{NODE}/workers.py",
         "if node.plugins or plugin_may_run:",
         "if False:",
+        f"{STORIES}::test_an_unload_waits_for_a_plugin_that_is_slow_to_stop",
     ),
     Mutant(
         "2 keep the driver",
         f"{NODE}/node_labels.py",
-        "stops_dra_driver and bool(node.claim_users)",
-        "False",
+        "stopped if stopped and holders(module, node) else None",
+        "None",
+        f"{DEFAULTS}::test_a_removal_waits_for_the_users_and_evicts_nobody",
     ),
     Mutant(
         "2 look live first",
-        f"{NODE}/plan.py",
-        "(label_plan.stops_dra_driver and bool(label_plan.changes))",
-        "False",
+        f"{NODE}/converge.py",
+        "label_plan.stops_plugin\n",
+        "False\n",
+        f"{DEFAULTS}::test_a_cordon_leaves_a_job_its_plugin",
     ),
     Mutant(
         "3 notice a reboot",
         f"{NODE}/kernel_state.py",
         "return entry.boot_id == node.status.node_info.boot_id",
         "return True",
+        f"{DEFAULTS}::test_a_busy_node_is_upgraded_at_its_boot",
     ),
     Mutant(
         "3 own kernel",
         "kmm/rules/module/resolved.py",
-        "had.config.kernel_version == node.kernel",
+        "revision.config.kernel_version == node.kernel",
         "True",
+        f"{DEFAULTS}::test_a_node_keeps_the_version_of_its_label_through_a_change_of_kernel",
     ),
     Mutant(
         "4 a taint",
-        f"{NODE}/target.py",
-        "(selection.taints and not has_had_it)",
-        "selection.taints",
+        f"{ROLLOUT}/assign.py",
+        "case.own is None and case.spec.has_loader",
+        "case.spec.has_loader",
+        f"{STORIES}::test_a_taint_unloads_neither_a_module_nor_its_dependent",
     ),
-    Mutant("4 a dependency's taint", f"{NODE}/selection.py", " if key not in excused", ""),
-    Mutant("5 pull first", f"{NODE}/transition.py", "if successor_can_load and not", "if not"),
-    Mutant("6 others' taints", f"{NODE}/node_taints.py", "taints=others + ours", "taints=ours"),
+    Mutant(
+        "4 a dependency's taint",
+        f"{ROLLOUT}/selection.py",
+        " if key not in excused",
+        "",
+        f"{STORIES}::test_a_taint_unloads_neither_a_module_nor_its_dependent",
+    ),
+    Mutant(
+        "5 pull first",
+        f"{NODE}/transition.py",
+        "if successor_can_load and not",
+        "if not",
+        "tests/rules/test_transition.py",
+    ),
+    Mutant(
+        "6 others' taints",
+        f"{NODE}/node_taints.py",
+        "taints=others + ours",
+        "taints=ours",
+        f"{HARM}::test_canaries_that_an_autoscaler_removes_do_not_stop_the_rollout",
+    ),
     Mutant(
         "7 a cancelled loader",
         f"{NODE}/workers.py",
         "stop(pod, StopMode.CANCEL, ",
         "stop(pod, StopMode.DELETE, ",
-        f"{MODEL}/test_stories.py",
+        f"{STORIES}::test_a_loader_that_finishes_although_it_was_cancelled_is_undone",
     ),
     Mutant(
         "8 converge",
@@ -77,8 +148,9 @@ MUTANTS = [
     Mutant(
         "9 show a wait",
         f"{NODE}/describe.py",
-        "if loaded and not same_driver(loaded, target.entry):",
+        "if loaded and not same_driver(loaded, decision.revision):",
         "if False:",
+        f"{NODE_RULES}::test_a_driver_goes_on_serving_under_a_dependent_that_never_unloads",
     ),
     Mutant(
         "6 others' classes",
@@ -93,6 +165,7 @@ MUTANTS = [
         "controllers/module/reconciler.py",
         "self._plan_deletion(module) if module.gone",
         "(list(plan_release(stored, ())), []) if module.gone",
+        f"{DEFAULTS}::test_the_default_limit_holds_no_deletion",
     ),
     Mutant(
         "8 write only a difference",
@@ -108,23 +181,37 @@ MUTANTS = [
         'if message := "":',
         "tests/rules/test_node.py",
     ),
-    Mutant("10 the budget", f"{ROLLOUT}/admission.py", "if may_go_fast else 1", "+ 9"),
+    Mutant(
+        "10 the budget",
+        f"{ROLLOUT}/admission.py",
+        "budget = max_unavailable(module.policy, nodes.total)",
+        "budget = 99",
+        "tests/rules/test_admission.py",
+    ),
     Mutant(
         "10 a node that joins",
-        f"{ROLLOUT}/gate.py",
-        "return module.proven_for(node.node) or first",
-        "return current",
+        f"{ROLLOUT}/assign.py",
+        "first = safe or (",
+        "first = case.spec or (",
+        f"{HARM}::test_a_kernel_that_a_bad_edit_maps_waits_while_the_rollout_is_halted",
     ),
     Mutant(
         "10 a node's own revision",
-        f"{ROLLOUT}/gate.py",
-        "if same_revision(own, current):",
-        "if same_driver(own.entry, current.entry):",
+        f"{ROLLOUT}/assign.py",
+        "if same_revision(runs, case.spec) else None",
+        "if same_driver(runs, case.spec) else None",
+        f"{DEFAULTS}::test_under_rolling_the_users_stay_through_the_rollback_of_a_plugin",
     ),
-    Mutant("10 a pause", f"{NODE}/selection.py", "if by_edit and module.paused:", "if False:"),
+    Mutant(
+        "10 a pause",
+        f"{ROLLOUT}/selection.py",
+        "if by_edit and module.paused:",
+        "if False:",
+        "tests/rules/test_assign.py::test_a_pause_also_holds_an_edit_that_adds_a_dependency",
+    ),
     Mutant(
         "10 dependents",
-        f"{ROLLOUT}/phases.py",
+        f"{ROLLOUT}/judge.py",
         "return node.dependent_down",
         'return ""',
         "tests/rules/test_phases.py",
@@ -136,7 +223,13 @@ MUTANTS = [
         "if earlier := None:",
         f"{SANDBOX}/test_kernel_record.py",
     ),
-    Mutant("12 one owner", f"{NODE}/snapshot.py", "rival=self._rival(module),", ""),
+    Mutant(
+        "12 one owner",
+        f"{ROLLOUT}/snapshot.py",
+        "rival=self._rival(module),",
+        "",
+        f"{STORIES}::test_a_loader_that_is_added_waits_for_the_owner_of_its_kernel_module",
+    ),
     Mutant(
         "13 slow down",
         "controllers/runtime/backoff.py",
@@ -172,4 +265,7 @@ def caught(mutant):
 
 if __name__ == "__main__":
     chosen = [each for each in MUTANTS if any(w in each.invariant for w in sys.argv[1:] or [""])]
+    # A test that fails as it is would seem to catch anything.
+    tests = sorted({each.test for each in chosen})
+    subprocess.run([sys.executable, "-m", "pytest", "-xq", *tests], cwd=ROOT, check=True)
     sys.exit(list(map(caught, chosen)).count(False))

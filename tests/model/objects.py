@@ -8,6 +8,7 @@ NAMESPACE = "ns"
 GPU = (NAMESPACE, "gpu")
 READY = labels.ready(*GPU)
 DRIVER, RESOURCE = "gpu.example.com", "example.com/gpu"
+OTHER_RESOURCE = "other.example.org/nic"
 ARCH, INSTANCE_TYPE = "kubernetes.io/arch", "node.kubernetes.io/instance-type"
 STARTUP_TAINT = "example.com/starting"
 REMOVAL_TAINTS = ("ToBeDeletedByClusterAutoscaler", "karpenter.sh/disrupted")
@@ -93,6 +94,24 @@ def entries_of(config, part):
     """Return the images in a NodeModulesConfig's spec or status, by Module."""
     listed = (config or {}).get(part, {}).get("modules", ())
     return {each["name"]: each["config"]["containerImage"] for each in listed}
+
+
+def has_version(spec):
+    return "version" in spec.get("moduleLoader", {}).get("container", {})
+
+
+def strategy_of(spec):
+    """None for a Module that names neither a strategy nor a version."""
+    return spec["upgradePolicy"].get("strategy", "Manual" if has_version(spec) else None)
+
+
+def has_rollouts(spec):
+    """Otherwise the user moves the nodes."""
+    return strategy_of(spec) in ("Rolling", None)
+
+
+def role_of(spec):
+    return "dra" if "dra" in spec else "device-plugin" if "devicePlugin" in spec else None
 
 
 def release_for(spec, kernel):

@@ -6,36 +6,42 @@
 4. Losing our own records disturbs nobody.
 5. The status says no more than is true.
 
+The second and third do not bind where the user moves the nodes, nor a plugin that its DaemonSet
+updates in place.
+
 A check returns the harm that it finds, or None. The tuples at the end say when each is made.
 """
 
+from kmm import labels
 from tests.model.evidence import ANY_PLUGIN
 from tests.model.objects import (
     Violation,
     condition,
     group_of,
+    has_version,
     is_mapped,
     is_selected,
+    is_tainted,
     is_up,
+    labels_of,
     obstacles,
     revision_of,
+    role_of,
     rollout_of,
     should_serve,
+    strategy_of,
 )
 
-JUDGES_REMOVALS = False
-"""Whether a job must also keep its driver on a node that the Module is leaving."""
+OF_ROLLOUTS = (2, 3)
+REPLACED_PLUGIN = "plugin, for one that its DaemonSet starts in its place,"
 JUDGES_DEVICES_OUTSIDE_ROLLOUTS = False
 """Whether Ready must also notice devices that no rollout has taken."""
 
 
-def bind(spec):
-    """Whether the promises are judged for a Module with this spec."""
-    return spec["upgradePolicy"].get("strategy") == "Rolling"
-
-
 def allows_evictions(spec):
-    return spec["upgradePolicy"].get("drain", "Evict") == "Evict"
+    """A Module that says Rolling, and not `drain: Wait`, has asked for them."""
+    unset = "Evict" if strategy_of(spec) == "Rolling" else None
+    return spec["upgradePolicy"].get("drain", unset) == "Evict"
 
 
 def judge(checks, seen, *about):
@@ -66,21 +72,61 @@ def _may_own_the_driver(seen):
 
 @promise(1)
 def a_job_keeps_its_driver(seen, name, what):
-    if not seen.world.machines[name].user:
+    if not seen.world.machines[name].user or _is_moved_past_an_unknown_user(seen, name):
         return None
-    if _is_removal(seen, name) and not JUDGES_REMOVALS:
+    # Its successor must then come, which `a_job_gets_a_plugin_back` sees to.
+    if what == REPLACED_PLUGIN or (what == "plugin" and _may_be_swapped(seen, name)):
         return None
     return f"{name} loses its {what} under a running job"
 
 
+def _is_moved_past_an_unknown_user(seen, name):
+    """A version label waits only for users that are known for certain."""
+    if seen.module is None:
+        return False
+    spec, status = seen.module["spec"], seen.module.get("status", {})
+    is_named = spec["upgradePolicy"].get("resourceNames") or status.get("resourceNames")
+    is_unknown = seen.world.machines[name].user == "device-plugin" and not is_named
+    return is_unknown and has_version(spec) and strategy_of(spec) == "Manual"
+
+
+def _may_be_swapped(seen, name):
+    """An upgrade may give a node another plugin of the same kind, while its job runs on."""
+    role, running = seen.world.machines[name].user, seen.world.revision_on(name)[1]
+    alike = (spec for spec in seen.specs if role_of(spec) == role)
+    node = seen.world["nodes"][name]
+    return is_tainted(node) and any(revision_of(spec, node)[1] != running for spec in alike)
+
+
+@promise(1)
+def a_job_gets_a_plugin_back(seen, name):
+    world, node = seen.world, seen.world["nodes"][name]
+    role = world.machines[name].user
+    if not seen.nodes[name].job_lost_its_plugin or not is_up(node):
+        return None
+    if any(labels_of(pod)[labels.ROLE] == role for pod in world.plugins(name)):
+        return None
+    if _is_moved_past_an_unknown_user(seen, name):
+        return None
+    return f"the job on {name} is left without a plugin"
+
+
 @promise(1)
 def nobody_is_evicted_unasked(seen, name):
-    # A rolling Module that does not say `drain: Wait` has asked for it.
-    if seen.spec and allows_evictions(seen.spec):
-        return None
-    if _is_removal(seen, name) and not JUDGES_REMOVALS:
-        return None
+    spec = seen.spec
+    if not _is_removal(seen, name) and allows_evictions(spec):
+        # Only a reboot needs the Pods gone that have none of the Module's devices.
+        is_spared = seen.world.has_others_job(name) and "reload" not in spec["upgradePolicy"]
+        return is_spared and f"the job on {name} is evicted, though its device is another vendor's"
     return f"the job on {name} is evicted"
+
+
+@promise(2)
+def a_plugin_runs_on_its_own_driver(seen, name, revision):
+    # What is lost may have to be guessed.
+    if revision[1] == ANY_PLUGIN or seen.ever_lost or seen.was_specified(revision, name):
+        return None
+    return f"{name} runs {revision}, which no spec has asked for"
 
 
 @promise(2)
@@ -178,6 +224,9 @@ def a_new_node_comes_to_serve(seen, name):
     # A spec with neither a kernel module nor a plugin may be the good one.
     if any(spec.keys().isdisjoint(("moduleLoader", "dra", "devicePlugin")) for spec in seen.specs):
         return None
+    # A plugin that is updated in place has no canary.
+    if strategy_of(seen.spec) is None and world.revision_on(name)[1] in world.broken_images:
+        return None
     # A bad driver that will not unload can only go with a boot.
     if name in world.busy_nodes:
         return None
@@ -252,6 +301,7 @@ WHEN_SERVICE_IS_TAKEN = (a_loss_takes_nothing_from_a_node, a_job_keeps_its_drive
 WHEN_A_JOB_IS_EVICTED = (nobody_is_evicted_unasked,)
 WHEN_AN_UPGRADE_BEGINS = (a_failure_stops_the_rollout,)
 WHEN_A_DRIVER_IS_ASSIGNED = (no_new_node_gets_what_has_failed,)
+WHEN_A_PLUGIN_STARTS = (a_plugin_runs_on_its_own_driver,)
 WHEN_A_REVISION_IS_TRIED = (
     one_canary_at_a_time,
     what_has_failed_goes_no_further,
@@ -264,4 +314,5 @@ WHEN_THE_STATUS_IS_WRITTEN = (
     a_failure_is_the_revisions_own,
 )
 WHEN_ALL_IS_QUIET = (a_node_serves_again_after_a_loss, a_new_node_comes_to_serve)
+OF_QUIET_JOBS = (a_job_gets_a_plugin_back,)
 OF_A_QUIET_STATUS = (ready_means_that_nodes_serve,)

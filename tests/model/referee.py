@@ -8,14 +8,16 @@ from kmm import labels
 from tests.model import promises
 from tests.model.evidence import ANY_PLUGIN, Evidence
 from tests.model.invariants import Invariants
-from tests.model.kube_controllers import daemon_set_of, keeps
+from tests.model.kube_controllers import belongs_on, daemon_set_of, keeps
 from tests.model.objects import (
     entries_of,
+    has_rollouts,
     is_deleting,
     is_tainted,
     labels_of,
     owner_of,
     release_of,
+    strategy_of,
 )
 from tests.model.world import needs_driver
 
@@ -25,26 +27,27 @@ class Referee:
         self.world = world
         self.seen = Evidence(world)
         self.invariants = Invariants(world, self.seen)
-        self.judges_promises = False
-        """After a switch of strategy, not before the Module has been at rest under the new one."""
+        self.judges_rollouts = False
+        """After the user has moved the nodes, not before the Module has been at rest again."""
 
     def _judge(self, checks, *about):
-        if self.judges_promises and (self.seen.spec or promises.JUDGES_REMOVALS):
-            promises.judge(checks, self.seen, *about)
+        if not (self.judges_rollouts and self.seen.spec):
+            checks = [each for each in checks if each.promise not in promises.OF_ROLLOUTS]
+        promises.judge(checks, self.seen, *about)
 
     # What users do.
 
     def module_is_created(self):
         self.seen.module_is_created()
         self.invariants.trust_anything()
-        self.judges_promises = promises.bind(self.seen.spec)
+        self.judges_rollouts = has_rollouts(self.seen.spec)
 
     def module_is_edited(self, tries_again):
         self.seen.something_happens()
         if tries_again:
             self.seen.tries_again()
-        if self.seen.spec and not promises.bind(self.seen.spec):
-            self.judges_promises = False
+        if self.seen.spec and not has_rollouts(self.seen.spec):
+            self.judges_rollouts = False
             self.seen.known_good.clear()
 
     def records_are_lost(self, kinds, annotated):
@@ -58,12 +61,19 @@ class Referee:
     def before_write(self, plural, old, new):
         """`old` is None for a creation, and `new` for a deletion."""
         for name in self._plugins_stopped_by(plural, old, new):
-            self._service_is_taken(name, "plugin")
+            in_place = plural == "daemonsets" and new and belongs_on(new, self.world["nodes"][name])
+            if in_place and strategy_of(self.seen.module["spec"]) != "Rolling":
+                self._judge(promises.WHEN_SERVICE_IS_TAKEN, name, promises.REPLACED_PLUGIN)
+            else:
+                self._service_is_taken(name, "plugin")
+            self.seen.plugin_is_taken(name)
         self.invariants.before_write(plural, old, new)
         name = (old or new)["metadata"]["name"]
         if plural == "nodes" and is_tainted(new) and not is_tainted(old):
             self._judge(promises.WHEN_AN_UPGRADE_BEGINS, name)
             self.seen.upgrade_begins(name)
+        elif plural == "nodes" and is_tainted(old) and not is_tainted(new):
+            self.seen.upgrade_ends(name)
         elif plural == "pods" and name.startswith("job-") and not is_deleting(old):
             self._judge(promises.WHEN_A_JOB_IS_EVICTED, old["spec"]["nodeName"])
         elif plural == "nodemodulesconfigs" and name in self.world["nodes"]:
@@ -111,7 +121,9 @@ class Referee:
 
     # What the kubelets do.
 
-    def load_begins(self, name, release):
+    def load_begins(self, name, release, removes_in_tree_driver):
+        if removes_in_tree_driver:
+            self.seen.in_tree_driver_is_removed(name)
         self._tries(name, (release, ANY_PLUGIN))
         self.invariants.check_gate(name, release)
 
@@ -119,8 +131,19 @@ class Referee:
         # After a boot the kubelet starts the old Pod, before the driver is back.
         has_driver = self.world.machines[name].driver or not needs_driver(pod)
         if labels_of(pod)[labels.MODULE_NAME] == "gpu" and has_driver:
-            self._tries(name, self.world.revision_on(name))
+            revision = self.world.revision_on(name)
+            self.seen.nodes[name].job_lost_its_plugin = False
+            self._judge(promises.WHEN_A_PLUGIN_STARTS, name, revision)
+            if not self._is_updated_in_place(name, revision):
+                self._tries(name, revision)
         self.invariants.plugin_starts(name, pod)
+
+    def _is_updated_in_place(self, name, revision):
+        """Unless the strategy is Rolling, only a kernel module's trial is also its plugin's."""
+        seen, driver = self.seen, revision[0]
+        if seen.spec is None or strategy_of(seen.spec) == "Rolling" or seen.nodes[name].trial:
+            return False
+        return driver is None or not is_tainted(self.world["nodes"][name])
 
     def _tries(self, name, revision):
         self._judge(promises.WHEN_A_REVISION_IS_TRIED, name, revision)
@@ -150,13 +173,15 @@ class Referee:
 
     def all_is_quiet(self):
         module, spec = self.seen.module, self.seen.spec
-        for name in self.world["nodes"] if spec else ():
+        for name in self.world["nodes"]:
             self.seen.look_at(name)
-            self._judge(promises.WHEN_ALL_IS_QUIET, name)
-            self._judge(promises.OF_A_QUIET_STATUS, name, module)
+            self._judge(promises.OF_QUIET_JOBS, name)
+            if spec:
+                self._judge(promises.WHEN_ALL_IS_QUIET, name)
+                self._judge(promises.OF_A_QUIET_STATUS, name, module)
         self.invariants.status_is_true()
         self.seen.all_is_quiet()
-        if spec and not promises.bind(spec):
+        if spec and not has_rollouts(spec):
             self.seen.known_good.clear()
         elif self.seen.was_at_rest:
-            self.judges_promises = True
+            self.judges_rollouts = True

@@ -6,13 +6,16 @@ import pytest
 
 from kmm import labels
 from tests.model.cluster import FIRST_GROUP, SELECTOR, Cluster, loader, plugin
-from tests.model.objects import RESOURCE, condition, image_of, is_tainted, labels_of
+from tests.model.objects import RESOURCE, condition, image_of, is_deleting, is_tainted, labels_of
 
 DEADLINE = 600
 
 
 class Story(Cluster):
     """A rolling Module that serves v1. `nodes` is their number, or each one's group."""
+
+    patience = 3
+    """For so many seconds nothing must happen before a run is over."""
 
     def __init__(self, nodes, policy=None, has_loader=True, **spec):
         super().__init__(traced=True)
@@ -31,7 +34,7 @@ class Story(Cluster):
         """Let so many seconds pass, then go on until all that is left is waiting."""
         self.world.now += timedelta(seconds=after)
         try:
-            if self.run_until_quiet(patience=3, rounds=200):
+            if self.run_until_quiet(self.patience, rounds=200):
                 self.referee.all_is_quiet()
         finally:
             # Pytest shows this if the story fails.
@@ -91,3 +94,32 @@ class Story(Cluster):
         """Return the reason, if it is."""
         found = condition(self.module, "Degraded")
         return found["reason"] if found["status"] == "True" else None
+
+    def jobs(self):
+        """Name the nodes whose job runs on."""
+        pods = {name: self.world["pods"].get(f"job-{name}") for name in self.nodes}
+        return [name for name, pod in pods.items() if pod and not is_deleting(pod)]
+
+
+class DefaultStory(Story):
+    """A Module that serves v1 and sets nothing but `policy`. The first `busy` nodes have a job."""
+
+    patience = 16  # The default minReadySeconds.
+
+    def __init__(
+        self, nodes, field="devicePlugin", busy=0, policy=None, other_vendor=False, **spec
+    ):
+        Cluster.__init__(self, traced=True)
+        self.has_other_vendor = other_vendor
+        self.nodes = [self.join() for _ in range(nodes)]
+        first = {"selector": SELECTOR, "moduleLoader": loader("gpu", "v1")} | plugin(field) | spec
+        self.create_module("gpu", first | {"upgradePolicy": policy or {}})
+        self.run()
+        self.busy = self.nodes[:busy]
+        for name in self.busy:
+            self.start_user(name)
+
+    def end_jobs(self):
+        for name in self.nodes:
+            self.world.end_user(name)
+        self.run()

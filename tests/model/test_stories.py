@@ -15,6 +15,26 @@ CHECKED = {"healthCheck": {"container": {"image": "check:1"}}}
 DEVICE_PLUGIN = plugin("devicePlugin")
 
 
+def stop_plugins_slowly(story):
+    run_pod, stopping = story.kubelet.run_pod, []
+
+    def stop_slowly(pod):
+        if labels.ROLE in labels_of(pod) and is_deleting(pod):
+            stopping.append(pod["metadata"]["name"])
+            if stopping.count(stopping[-1]) < 8:
+                return
+        run_pod(pod)
+
+    story.kubelet.run_pod = stop_slowly
+
+
+def test_an_unload_waits_for_a_plugin_that_is_slow_to_stop():
+    story = Story(1)
+    stop_plugins_slowly(story)
+    story.set_release("v2")
+    story.run_until(lambda: story.releases() == ["v2"])
+
+
 def test_an_earlier_revision_has_a_canary_again_whichever_reconciler_runs_first():
     story = Story(4, {"maxUnavailable": "100%"})
     for release in ("v2", "v3"):
@@ -29,7 +49,7 @@ def test_an_earlier_revision_has_a_canary_again_whichever_reconciler_runs_first(
 
 
 def test_a_node_is_drained_again_when_its_reload_becomes_a_reboot():
-    story = Story(2)
+    story = Story(1)
     canary = story.nodes[0]
     story.world.start_user(canary, role=None)
     story.protected.add(canary)
@@ -39,11 +59,11 @@ def test_a_node_is_drained_again_when_its_reload_becomes_a_reboot():
     assert story.ready()["reason"] == "UnloadFailed"
 
     story.apply(upgradePolicy={"reload": "Reboot"})
-    assert story.releases() == ["v1", "v1"]
+    assert story.releases() == ["v1"]
     assert f"is Draining: ns/job-{canary}" in story.ready()["message"]
     story.protected.clear()
     story.run()
-    assert story.releases() == ["v2", "v2"]
+    assert story.releases() == ["v2"]
 
 
 def test_a_removed_toleration_is_held_for_a_module_without_a_loader():
@@ -57,20 +77,22 @@ def test_a_removed_toleration_is_held_for_a_module_without_a_loader():
     assert tolerations[0] in daemon_set["spec"]["template"]["spec"]["tolerations"]
 
 
+def test_a_taint_unloads_neither_a_module_nor_its_dependent():
+    story = Story(1)
+    story.add_module("fs", {labels.ready(*GPU): ""})
+    story.referee.invariants.may_unload = False
+    story.world.set_cordon(story.nodes[0], True)
+    story.run()
+    story.run()
+    assert set(story.world.machines[story.nodes[0]].loaded) == {"gpu", "fs"}
+    assert story.world["modules"]["fs"]["status"].get("heldRemoval") is None
+
+
 def test_swapping_a_plugin_unloads_no_dependent():
     story = Story(2, has_loader=False)
     story.add_module("fs", {labels.plugin_ready(*GPU, "dra"): ""})
     story.referee.invariants.may_unload = False
-    run_pod, stopping = story.kubelet.run_pod, []
-
-    def stop_slowly(pod):
-        if labels.ROLE in labels_of(pod) and is_deleting(pod):
-            stopping.append(pod["metadata"]["name"])
-            if stopping.count(stopping[-1]) < 8:
-                return
-        run_pod(pod)
-
-    story.kubelet.run_pod = stop_slowly
+    stop_plugins_slowly(story)
     story.edit(dra={"container": {"image": "plugin:2"}})
     for _ in range(80):
         story.round()

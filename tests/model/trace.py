@@ -24,6 +24,7 @@ class Trace:
             self.look()
 
     def look(self):
+        """It describes every node, so it is called once a turn and not after each Pod."""
         if not self.enabled:
             return
         states = {name: self._node(name) for name in self.world["nodes"]}

@@ -10,6 +10,7 @@ from kmm import labels
 from tests.model.objects import (
     DRIVER,
     NAMESPACE,
+    OTHER_RESOURCE,
     READY,
     RESOURCE,
     group_of,
@@ -88,6 +89,8 @@ class World:
         """Their devices are dead under any driver."""
         self.failed = defaultdict(set)
         """By node: what failed there when it last ran."""
+        self.resources = defaultdict(lambda: RESOURCE)
+        """By a device plugin's image: the name under which it offers the devices."""
         self.allocatable_lag = 0
         """For so many seconds a kubelet goes on reporting the devices of a stopped plugin."""
 
@@ -124,7 +127,12 @@ class World:
     def reports_devices(self, name):
         """Whether the cluster has been told of any."""
         published = self["resourceslices"].get(name, {}).get("spec", {}).get("devices")
-        return bool(published) or self["nodes"][name]["status"]["allocatable"][RESOURCE] != "0"
+        offered = self["nodes"][name]["status"]["allocatable"]
+        return bool(published) or any(offered.get(r, "0") != "0" for r in self.resources.values())
+
+    def no_devices(self):
+        """Return what a kubelet reports while no device plugin of ours runs."""
+        return dict.fromkeys((RESOURCE, *self.resources.values()), "0")
 
     def defect_of(self, release, group):
         defect, where = self.defects.get(release, (None, None))
@@ -159,7 +167,7 @@ class World:
         """A kubelet that starts withdraws the devices of both kinds of plugin."""
         kernel = kernel or group_of(self["nodes"][name])[0]
         info = {"kernelVersion": kernel, "bootID": next(self.ids)}
-        status = {"nodeInfo": info, "allocatable": {RESOURCE: "0"}}
+        status = {"nodeInfo": info, "allocatable": self.no_devices()}
         self.storage.patch("nodes", name, {"status": status})
         self._delete_if_there("resourceslices", name)
         self.machines[name] = Machine(pulled=self.machines[name].pulled)
@@ -167,6 +175,9 @@ class World:
         self.busy_nodes.discard(name)
         if f"job-{name}" in self["pods"]:
             self.storage.patch("pods", f"job-{name}", {"status": {"containerStatuses": []}})
+
+    def offer_other_resource(self, name):
+        self.storage.patch("nodes", name, {"status": {"allocatable": {OTHER_RESOURCE: "2"}}})
 
     def hang(self, name):
         self.machines[name].hung_at = self.now
@@ -219,7 +230,7 @@ class World:
         have = {k: v for k, v in labels_of(node).items() if "kmm." not in k or k == asked}
         taints = [each for each in taints_of(node) if each["key"].startswith(("gpu", "node."))]
         spec = node["spec"] | {"taints": taints}
-        status = node["status"] | {"allocatable": {RESOURCE: "0"}}
+        status = node["status"] | {"allocatable": node["status"]["allocatable"] | self.no_devices()}
         again = {"metadata": {"name": name, "labels": have}, "spec": spec, "status": status}
         self.storage.create("nodes", again)
         self.forget_loads(name)
@@ -231,27 +242,35 @@ class World:
 
     # Jobs.
 
-    def start_user(self, name, role):
-        """A Pod of a ReplicaSet takes a device from the plugin of that role. None takes none."""
+    def start_user(self, name, role, have=None):
+        """A Pod of a ReplicaSet takes a device from the plugin of that role.
+
+        With the role "other" that is another vendor's plugin, and with None it takes no device.
+        """
         meta = {"name": f"job-{name}", "namespace": NAMESPACE}
         owner = {"apiVersion": "apps/v1", "kind": "ReplicaSet", "name": "job", "uid": "job"}
         wants = {
             "dra": {"resourceClaims": [{"resourceClaimName": meta["name"]}]},
             "device-plugin": {"containers": [{"resources": {"limits": {RESOURCE: "1"}}}]},
+            "other": {"containers": [{"resources": {"limits": {OTHER_RESOURCE: "1"}}}]},
         }
         tolerations = [{"key": "gpu", "operator": "Exists"}]
         pod = {
-            "metadata": meta | {"ownerReferences": [owner | {"controller": True}]},
+            "metadata": meta | {"labels": have, "ownerReferences": [owner | {"controller": True}]},
             "spec": {"nodeName": name, "tolerations": tolerations} | wants.get(role, {}),
             "status": {"containerStatuses": [{"name": "job", "state": {"running": {}}}]},
         }
         uid = self.storage.create("pods", pod)["metadata"]["uid"]
-        self.machines[name].user = role
+        self.machines[name].user = None if role == "other" else role
         if role == "dra":
             here = {"nodeSelectorTerms": [{"matchFields": [{"operator": "In", "values": [name]}]}]}
             allocation = {"devices": {"results": [{"driver": DRIVER}]}, "nodeSelector": here}
             status = {"allocation": allocation, "reservedFor": [{"name": meta["name"], "uid": uid}]}
             self.storage.create("resourceclaims", {"metadata": meta, "status": status})
+
+    def has_others_job(self, name):
+        containers = self["pods"].get(f"job-{name}", {}).get("spec", {}).get("containers", ())
+        return any(OTHER_RESOURCE in each["resources"]["limits"] for each in containers)
 
     def end_user(self, name):
         for plural in ("pods", "resourceclaims"):

@@ -62,10 +62,11 @@ def test_a_restart_of_the_driver_waits_for_nobody_but_a_reload_and_a_deletion_do
     wait_steps(node, "plugin-stop", "plugin-start")
 
     forget(node)
-    cluster.edit(moduleLoader=build.loader(NEW_IMAGE))
+    cluster.edit(moduleLoader=build.loader(NEW_IMAGE), upgradePolicy={"minReadySeconds": 0})
     wait_held(cluster, node)
     cluster.delete("Pod", "holder")
     wait_steps(node, *RELEASE, "unload", "load", "plugin-start")
+    cluster.wait_ready()
 
     hold(cluster, node, "second")
     cluster.delete("Module", "gpu")
@@ -108,7 +109,7 @@ def test_without_a_loader_a_restart_waits_for_the_holders_on_a_tainted_node(clus
 
 def test_a_renamed_driver_or_an_added_loader_waits_for_the_holders(cluster):
     node = cluster.add_node()
-    cluster.create(build.module(dra=build.dra()))
+    cluster.create(build.module(dra=build.dra(), upgradePolicy={"strategy": "Manual"}))
     cluster.wait_ready()
     hold(cluster, node)
 
@@ -145,17 +146,21 @@ def test_a_device_that_many_nodes_reach_holds_the_driver_only_where_it_is_used(c
     assert steps(node) == [*RELEASE, "unload"]
 
 
-@pytest.mark.parametrize("cause", ["NoExecute taint", "foreground deletion"])
-def test_where_kubernetes_removes_the_driver_the_unload_still_waits_for_holders(
-    cluster, node, cause
-):
+def test_the_driver_comes_back_for_its_holders_after_a_foreground_deletion(cluster, node):
+    hold(cluster, node)
+    cluster.delete("Module", "gpu", propagationPolicy="Foreground")
+    wait_steps(node, "plugin-stop", "plugin-start")
+    wait_held(cluster, node)
+    cluster.delete("Pod", "holder")
+    wait_deleted(cluster)
+    assert steps(node) == ["plugin-stop", "plugin-start", *RELEASE, "unload"]
+
+
+def test_where_a_taint_evicts_the_driver_the_unload_still_waits_for_holders(cluster, node):
     hold(cluster, node, tolerations=[{"operator": "Exists"}])
-    if cause == "NoExecute taint":
-        cluster.taint(node, "example.com/broken", "NoExecute")
-        eventually(lambda: not cluster.is_ready(node) and not plugins(cluster))
-        cluster.delete("Module", "gpu")
-    else:
-        cluster.delete("Module", "gpu", propagationPolicy="Foreground")
+    cluster.taint(node, "example.com/broken", "NoExecute")
+    eventually(lambda: not cluster.is_ready(node) and not plugins(cluster))
+    cluster.delete("Module", "gpu")
     eventually(lambda: not plugins(cluster) and not cluster.list("DaemonSet"))
     wait_for(cluster, "Progressing", "WaitingForHolders", node, "holder")
     assert (steps(node), workers(cluster)) == (["plugin-stop"], [])

@@ -2,6 +2,7 @@
 
 import subprocess
 import time
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -21,6 +22,11 @@ def check_out(commit, folder):
         ["git", "archive", commit], cwd=root, stdout=subprocess.PIPE, check=True
     )
     subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+
+
+def has_assignment(cluster, node, driver):
+    annotations = cluster.get("Node", node)["metadata"].get("annotations", {})
+    return labels.node_assignment(*driver.key) in annotations
 
 
 @pytest.mark.parametrize("commit", STORED_FORMATS)
@@ -64,7 +70,10 @@ def test_an_earlier_releases_modules_and_rollouts_go_on_undisturbed(idle_cluster
     bad.began = time.monotonic()
     cluster.manager.start()
     for driver in (good, bad, bare):
-        eventually(lambda d=driver: d.read()["status"]["rollout"]["needsCanary"] is False)
+        eventually(lambda d=driver: d.read()["status"]["rollout"]["observedGeneration"])
+    for driver, its_nodes in (good, good_nodes), (bad, bad_nodes), (bare, bare_nodes):
+        for node in its_nodes:
+            eventually(partial(has_assignment, cluster, node, driver))
     rivalry = "SharedDriver" if has_twins else "WaitingForOwner"
     wait_for(cluster, "Progressing", rivalry, manual.key, name="twin")
     bare.wait_ready()

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from informers.resource import Key
 from kmm import labels
 from kmm.api.rollout import Failure
+from kmm.rules.node.assignment import Assignment
 from kmm.rules.node.model import Dependency, ModuleOnNode, Rival
 from kmm.rules.rollout import assign as checks
 from kmm.rules.rollout.assign import CHECKS, assign
@@ -55,6 +56,14 @@ def found(*findings, **rollout):
     return with_rollout(with_ledger(trying(), *findings), **rollout)
 
 
+def moved_on_from(module, on_node):
+    before_boot = module.current(on_node.node)
+    assignment = Assignment(NEW.current(on_node.node), before_boot=before_boot)
+    return replace(on_node, assignment=assignment)
+
+
+WITH_PLUGIN = rolling("old:1", spec={"dra": build.dra()})
+NEW_PLUGIN = {"dra": build.dra(image="plugin:2")}
 ELSEWHERE = {"selector": {"other": "nodes"}}
 NOT_MAPPED = with_rollout(mapping({"7.0": "new:1"}, proven=[OLD]))
 PROVEN = found(passed(NEW), passed(OLD))
@@ -77,12 +86,12 @@ ASSIGNMENTS = {
     # the check that answers: {name: (the Module, the node, the image that it should run)}
     checks.is_not_selected: {
         "a node that the selector leaves out has nothing": (
-            trying(spec=ELSEWHERE),
+            trying(spec=ELSEWHERE, maxRemovals="100%"),
             serving(OLD),
             None,
         ),
         "even in mid-upgrade": (
-            trying(spec=ELSEWHERE),
+            trying(spec=ELSEWHERE, maxRemovals="100%"),
             serving(OLD, assignment=upgrading(reloading(1))),
             None,
         ),
@@ -133,6 +142,13 @@ ASSIGNMENTS = {
     checks.has_no_mapping: {
         "a node keeps its driver when its mapping is lost": (NOT_MAPPED, serving(OLD), "old:1"),
         "and one that joins then gets its group's good one": (NOT_MAPPED, JOINS, "old:1"),
+    },
+    checks.would_lose_its_plugin: {
+        "a node keeps its kernel module when the plugin is dropped": (
+            with_rollout(rolling("old:1", proven=[WITH_PLUGIN])),
+            serving(WITH_PLUGIN),
+            "old:1",
+        ),
     },
     checks.is_moved_by_its_administrator: {
         "under Manual a node gets the spec at once": (MANUAL, serving(OLD), "new:1"),
@@ -187,15 +203,34 @@ ASSIGNMENTS = {
         ),
         "but never the unproven one": (trying(), failing(OLD), "old:1"),
         "a node does not load what has failed again after a boot": (FAILED, booted(NEW), "old:1"),
-        "one that only moves at a boot takes the proven spec then": (
+        "one that a boot has moved on goes back if that does not load": (
+            PROVEN,
+            moved_on_from(OLD, failing(NEW)),
+            "old:1",
+        ),
+    },
+    checks.moves_at_its_boot: {
+        "a node that cannot be reloaded takes the proven spec when it boots": (
             PROVEN,
             booted(OLD, moves_at_boot=True),
             "new:1",
+        ),
+        "and gives it back then after an abort": (
+            ABORTED,
+            booted(NEW, moves_at_boot=True),
+            "old:1",
         ),
     },
     checks.runs_the_spec: {
         "a node that runs the spec keeps it": (PROVEN, serving(NEW), "new:1"),
         "an edit of another kernel's mapping needs no turn": (EDITS_7, serving(MAPS_TWO), "old:1"),
+    },
+    checks.has_its_plugin_updated_in_place: {
+        "with no strategy, an edit of the plugin alone needs no turn": (
+            with_rollout(rolling("old:1", proven=[WITH_PLUGIN], spec=NEW_PLUGIN, strategy="")),
+            serving(WITH_PLUGIN),
+            "old:1",
+        ),
     },
     checks.waits_for_its_turn: {
         "any other node keeps its own": (trying(), serving(OLDEST), "oldest:1"),

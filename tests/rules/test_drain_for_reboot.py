@@ -3,10 +3,11 @@ import pytest
 from informers.resource import Meta, Owner
 from kmm import labels
 from kmm.api.core import Pod
-from kmm.rules.rollout.drain import DrainScope, Workload, users
+from kmm.rules.node.model import DeviceUser
+from kmm.rules.rollout.drain import DrainScope, users
+from kmm.rules.rollout.users import Workload
 from tests.rules.values import table
 
-REBOOT = DrainScope({"example.com/gpu"}, set(), whole_node=True, evict=True)
 SKIP = {labels.SKIP_DRAIN: ""}
 
 
@@ -29,4 +30,6 @@ SKIP = {labels.SKIP_DRAIN: ""}
 def test_who_leaves_before_a_reboot(kind, marks, resources, leaves):
     owner = Owner("apps/v1", kind, "owner", "1", controller=True)
     pod = Pod(Meta("app", annotations=marks, owner_references=(owner,)))
-    assert bool(users([Workload(pod, frozenset(resources))], REBOOT)) is leaves
+    using = {pod.metadata.key: DeviceUser(pod.metadata.key)} if resources else {}
+    scope = DrainScope(using, whole_node=True, evict=True)
+    assert bool(users([Workload(pod, frozenset(resources))], scope)) is leaves

@@ -161,7 +161,11 @@ def test_modules_wait_in_a_chain_for_a_dependency_that_has_not_loaded():
 
 def test_a_kernel_module_has_one_owner_whichever_way_its_name_is_spelt():
     first, second = (
-        module_of(name, moduleLoader=build.loader(modprobe={"moduleName": kernel_module}))
+        module_of(
+            name,
+            moduleLoader=build.loader(modprobe={"moduleName": kernel_module}),
+            upgradePolicy={"strategy": "Manual"},
+        )
         for name, kernel_module in (("a", "my-gpu"), ("b", "my_gpu"))
     )
     waits = (State.WAITING_FOR_OWNER, "the Module ns/a has the kernel module my_gpu")

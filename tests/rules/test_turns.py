@@ -5,7 +5,7 @@ import pytest
 from informers.resource import Key
 from kmm import labels
 from kmm.api.rollout import Failure
-from kmm.rules.node.model import Devices, ModuleOnNode
+from kmm.rules.node.model import DeviceCount, ModuleOnNode
 from kmm.rules.rollout.assign import assign
 from kmm.rules.rollout.snapshot import plan_node
 from kmm.rules.states import State
@@ -67,7 +67,7 @@ TURNS = {
     ),
     "or it has lost devices": (
         trying(),
-        serving(NEW, devices=Devices(1, 2)),
+        serving(NEW, devices=DeviceCount(1, 2)),
         ("Upgrade", "new:1", "old:1"),
     ),
     "a canary whose record is lost is verified again": (
@@ -77,12 +77,12 @@ TURNS = {
     ),
     "a node that gave no verdict is not tried again": (
         trying(),
-        serving(NEW, devices=Devices(0, 2), assignment=assigned(NEW, tried="NoVerdict")),
+        serving(NEW, devices=DeviceCount(0, 2), assignment=assigned(NEW, tried="NoVerdict")),
         None,
     ),
     "after a failure, a node that does not serve is taken back": (
         stopped(failed(NEW)),
-        serving(NEW, devices=Devices(0, 2)),
+        serving(NEW, devices=DeviceCount(0, 2)),
         ("TakeBack", "old:1", "new:1"),
     ),
     "and so is the one that failed": (

@@ -68,7 +68,11 @@ def with_ledger(module, *findings):
 
 
 def with_loader(earlier=(), **container):
-    return module_of(earlier=earlier, moduleLoader=build.loader(**container))
+    return module_of(
+        earlier=earlier,
+        moduleLoader=build.loader(**container),
+        upgradePolicy={"strategy": "Manual"},
+    )
 
 
 def rolling(image="new:1", proven=(), spec=None, annotations=None, earlier=(), **policy):
@@ -181,4 +185,4 @@ def snapshot(on, config, *modules):
     def dependents_of(key):
         return [m.key for m in modules if any(d.module == key for d in m.dependencies.values())]
 
-    return NodeSnapshot(on, config, [], {}, Modules(by_key.get, dependents_of, lambda _: by_key))
+    return NodeSnapshot(on, config, [], [], Modules(by_key.get, dependents_of, lambda _: by_key))

@@ -14,7 +14,6 @@ from kmm import labels
 from kmm.api.core import NODES
 from kmm.api.revision import REVISIONS
 from kmm.manifests.settings import Settings
-from kmm.rules import taints
 from kmm.rules.module.conditions import conditions
 from kmm.rules.module.ledger import Page, group_of, page_of
 from kmm.rules.module.revisions import same_driver
@@ -130,7 +129,7 @@ def _report(stored, machine):
         result=result,
         assignment=stored_assignment if is_indexed else None,
         in_flight=_in_flight(seen, machine) if upgrade else None,
-        is_tainted=taints.upgraded_by(seen.node) == KEY,
+        is_tainted=machine.is_tainted or Trait.UPGRADING in found.traits,
         is_busy=machine.has_job and found.pending is not None,
     )
 

@@ -16,10 +16,10 @@ from kmm.rules import taints
 from kmm.rules.module.resolved import resolve_module
 from kmm.rules.module.revisions import id_of, snapshot_of
 from kmm.rules.node.assignment import encode
-from kmm.rules.node.model import Devices
+from kmm.rules.node.model import DeviceCount
 from kmm.rules.pods import PullRequest
-from kmm.rules.rollout.drain import Workload
 from kmm.rules.rollout.snapshot import Modules, NodeSnapshot
+from kmm.rules.rollout.users import Workload
 from tests.harness import build
 from tests.search.world import BOOT, NAMES, REVISIONS
 
@@ -79,10 +79,10 @@ def resolved(stored):
 
 def snapshot(stored, machine):
     """Return all that the manager could read of a node, with no cache behind."""
-    module, devices = resolved(stored), Devices(int(machine.serves), int(machine.has_offered))
+    module, devices = resolved(stored), DeviceCount(int(machine.serves), int(machine.has_offered))
     modules = Modules(lambda _: module, lambda _: (), lambda _: (), devices=lambda *_: devices)
     node, config, pods = _node(machine), _config(machine), _pods(machine)
-    return NodeSnapshot(node, config, pods, {}, modules, [_JOB] * machine.has_job)
+    return NodeSnapshot(node, config, pods, [_JOB] * machine.has_job, modules, is_live=True)
 
 
 @lru_cache(20_000)

@@ -11,7 +11,7 @@ from tests.search.world import NAMES, Driver, Frozen
 
 class Record(Frozen):
     served_with: str | None = None
-    """The revision that the node last served with, outside an upgrade."""
+    """The revision that the node last served with on this kernel, outside an upgrade."""
     gave_up_its_driver: bool = False
     trial: str | None = None
     """The revision, unproven for its group, that it has given up its driver for."""
@@ -94,9 +94,14 @@ def after_pass(state, before, after):
         if not after.is_tainted or (is_up_to_date and not state.module.is_stopped):
             return _harm(state, "4: a node that serves goes on", f"{name} stops for no upgrade")
         return _with_record(state, name, record.but(gave_up_its_driver=True))
-    if before.is_tainted and not (after.is_tainted or record.trial) and record.is_owed_a_driver:
-        state = _excused(state, name)  # A boot has ended its upgrade.
-    return _look_at(state, after)
+    return _look_at(_if_a_boot_ended_its_upgrade(state, after), after)
+
+
+def _if_a_boot_ended_its_upgrade(state, machine):
+    """The node would have lost its driver in any case, since that was for another kernel."""
+    record = _record(state, machine.name)
+    has_ended = record.gave_up_its_driver and record.served_with is None and not machine.is_tainted
+    return _excused(state, machine.name) if has_ended else state
 
 
 def _look_at(state, machine):
@@ -120,6 +125,7 @@ def _look_at(state, machine):
 
 def before_load(state, machine, revision):
     """A loader is about to put the revision into the node's kernel."""
+    state = _if_a_boot_ended_its_upgrade(state, machine)
     return _judge_trial(_judge_new_node(state, machine, revision), machine, revision)
 
 
@@ -195,7 +201,7 @@ def node_starts(state, machine, *, has_new_kernel):
     """It has joined or booted. A canary that leaves its group gives no verdict."""
     state = state if machine.is_tainted else _excused(state, machine.name)
     record = _record(state, machine.name)
-    record = record.with_trial(None) if has_new_kernel else record
+    record = record.with_trial(None).but(served_with=None) if has_new_kernel else record
     is_owed = machine.kernel in state.evidence.known_good
     return _with_record(state, machine.name, record.but(is_owed_a_driver=is_owed))
 
@@ -225,8 +231,11 @@ def all_is_quiet(state):
         # A node that has booted in mid-upgrade may first have to miss a deadline.
         if not record.gave_up_its_driver:
             state = _comes_to_serve(state, machine)
-    # Without its ControllerRevision, nobody could give a revision to another node.
-    stored = {name for name, *_ in state.module.revisions}
+    # A revision is not handed on if its ControllerRevision is lost, or its rollout has stopped.
+    module = state.module
+    stored = {
+        name for name, *_ in module.revisions if not (module.is_stopped and name == module.spec)
+    }
     settled = (e for e in state.machines if e.serves and not _is_admitted(state, e))
     known_good = state.evidence.known_good | {e.kernel for e in settled if e.revision in stored}
     return _noting(state, known_good=known_good)

@@ -1,7 +1,7 @@
 """An exhaustive search of the manager's pure functions on the small world of world.py.
 
 Depth counts outside events: what users do, what befalls nodes and drivers, losses and delays.
-Each of them is tried after every step that the manager takes. Those steps cost no depth, and nor
+Each of them can come after every step that the manager takes. Those steps cost no depth, and nor
 does a bad revision: each one is tried as working, not loading, offering no devices and hanging the
 node, in each group by itself.
 
@@ -15,6 +15,8 @@ from collections import deque
 from dataclasses import dataclass, field
 from sys import intern
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from kmm.rules.module.ledger import Page
 from tests.search import clock, events, promises
@@ -64,16 +66,27 @@ class Search:
     def _explore(self, seeds):
         found = []
         for seed in seeds:
-            queue = deque([seed])
+            queue, of_this_seed = deque([seed]), set()
             while queue:
                 step, state = queue.popleft()
                 state = clock.ranked(state)
+                if state in of_this_seed and self._goes_in_circles(step, state):
+                    state = replace(state, harm=("to come to rest", "the manager writes for ever"))
                 if self.reached.setdefault(state, step) is not step:
                     continue
+                of_this_seed.add(state)
                 (self.harmful if state.harm else found).append(state)
                 following = () if state.harm else own_steps(state)
                 queue.extend((Step(state, intern(words)), after) for words, after in following)
         return found
+
+    def _goes_in_circles(self, step, state):
+        """Whether passes alone have led back to the state. Merging would hide that."""
+        while "reconciled" in step.words:
+            if step.parent == state:
+                return True
+            step = self.reached[step.parent]
+        return False
 
     def path(self, state):
         steps = []

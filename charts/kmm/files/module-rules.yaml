@@ -317,7 +317,7 @@ validations:
 - expression: object.?spec.?upgradePolicy.?topologyKey.optMap(self, self == '' || self.matches(r'^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[[:alnum:]]([-\w.]{0,61}[[:alnum:]])?$')
     && !self.matches(r'.{254}/')).orValue(true)
   message: 'spec.upgradePolicy.topologyKey: is no label name; give a node label''s key'
-- expression: object.?spec.?upgradePolicy.optMap(self, self.?reload.orValue('') != 'Reboot' || self.?strategy.orValue('Manual') != 'Manual').orValue(true)
+- expression: object.?spec.?upgradePolicy.optMap(self, self.?reload.orValue('') != 'Reboot' || !(self.?strategy.orValue('') in ['', 'Manual'])).orValue(true)
   message: 'spec.upgradePolicy: has reload: Reboot, which only a rollout does; set strategy to Rolling'
 - expression: object.?spec.?upgradePolicy.?healthCheck.?container.?image.optMap(self, self.matches(r'^\S+$')).orValue(true)
   message: 'spec.upgradePolicy.healthCheck.container.image: is no image; give one'

@@ -13,7 +13,6 @@ from controllers.rollout.observe import observe
 from controllers.rollout.plan import plan_rollout
 from controllers.state.caches import Caches
 from controllers.state.earlier_formats import migrate_revision
-from controllers.state.live import nodes_requesting
 from controllers.state.results import NodeResults
 from informers.client import Client
 from informers.resource import Key
@@ -84,7 +83,7 @@ class Forecast:
         return ModulePlan(
             *key,
             new=stored is None,
-            strategy=module.policy.strategy,
+            strategy=module.strategy,
             changes=tuple(differences(*specs)) if specs else (),
             max_unavailable=budget,
             next_window=None if schedule.is_open else schedule.changes_at,
@@ -103,13 +102,10 @@ class Forecast:
 
     def _order(self, key: Key) -> tuple[dict[str, int], int | None]:
         """Return each pending node's turn, and how many nodes may upgrade at once."""
-        module, requesting = self.unguarded.resolve(key), set[str]()
+        module = self.unguarded.resolve(key)
         if module.rollout is None:
             return {}, None
-        if names := module.policy.resource_names:
-            with unless_forbidden():
-                requesting = nodes_requesting(self.client, names)
-        seen = observe(self.unguarded, NodeResults(self.unguarded), module, requesting).in_rollout
+        seen = observe(self.unguarded, NodeResults(self.unguarded), module).in_rollout
         groups = {node.metadata.name: group_of(node) for node in self.present.nodes.all()}
         order = {name: n for n, name in enumerate(nodes.turns(module.rollout, seen, groups), 1)}
         return order, admission.max_unavailable(module.policy, seen.total)
@@ -152,7 +148,7 @@ class Forecast:
                 drained = workloads.drained(self.client, self.unguarded, key, node)
                 return replace(change, pods=tuple(drained))
             warn_once("you may not list Pods in every namespace, so no eviction is shown")
-        elif change.action in _UNLOADS:
+        elif change.action in _UNLOADS or change.action is Action.WITHDRAW:
             awaited = workloads.awaited(self.unguarded.snapshot(node), key)
             return replace(change, pods=tuple(awaited))
         return change

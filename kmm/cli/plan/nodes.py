@@ -22,7 +22,12 @@ from kmm.rules.states import Reason, State
 _HOLDING_STATES = {
     *(State.TAINTED, State.OPTED_OUT, State.SKIPPED, State.DEFERRED, State.NODE_DOWN),
     *(State.NODE_PRESSURE, State.WAITING_FOR_VERSION_LABEL, State.WAITING_FOR_DEPENDENCY),
-    *(State.WAITING_FOR_REBOOT, State.WAITING_FOR_OWNER, State.SHARED_DRIVER),
+    *(
+        State.WAITING_FOR_REBOOT,
+        State.WAITING_FOR_OWNER,
+        State.SHARED_DRIVER,
+        State.WAITING_FOR_HOLDERS,
+    ),
 }
 """The states in which a node waits for something other than the Module's own work."""
 
@@ -58,7 +63,8 @@ def change_on(before: NodeSnapshot, after: NodeSnapshot, key: Key) -> NodeChange
     if goal is None:
         return held(change, Reason(State.NO_KERNEL_MAPPING, "it keeps what it has"))
     action = _action(module, has, goal)
-    if action is Action.NONE and before.plan(key).eligible and plan.selected and not plan.eligible:
+    is_barred = plan.selected and (plan.decision.selection.held or not plan.eligible)
+    if action is Action.NONE and before.plan(key).eligible and is_barred:
         action = Action.WITHDRAW
     if action is Action.NONE and has.id.plugin and _template_changes(before.resolve(key), module):
         action = Action.RESTART_PLUGIN
@@ -70,7 +76,8 @@ def change_on(before: NodeSnapshot, after: NodeSnapshot, key: Key) -> NodeChange
         change = replace(change, interrupts=tuple(map(str, others)))
     if action is Action.UNLOAD and plan.loaded and plan.loaded.keep_loaded and not plan.turn:
         return held(change, Reason(State.KEPT_UNTIL_REBOOT, "its plugin stops at once"))
-    if plan.state in _HOLDING_STATES and action not in (Action.WITHDRAW, Action.UNLOAD):
+    is_removal = action in (Action.WITHDRAW, Action.UNLOAD, Action.STOP_PLUGIN)
+    if plan.state in _HOLDING_STATES and not is_removal:
         return held(change, plan.reason)
     if action is Action.LOAD and plan.turn and plan.wanted:
         return replace(change, detail=f"until its turn it gets {_image(plan.wanted)}")
@@ -115,7 +122,7 @@ def _action(module: ResolvedModule, has: NodeRevision, goal: NodeRevision) -> Ac
 
 def _template_changes(before: ResolvedModule, after: ResolvedModule) -> bool:
     """Tolerations and the pull Secret are in no revision. Outside Rolling they restart a plugin."""
-    if after.rolling or before.spec == after.spec or not before.revision_id.plugin:
+    if after.rolls_plugin or before.spec == after.spec or not before.revision_id.plugin:
         return False
     old, new = (desired_set(each, before.snapshot, "").pod_spec for each in (before, after))
     return old != new

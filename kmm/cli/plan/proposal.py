@@ -1,7 +1,7 @@
 """The manager's caches as they would be just after a manifest was applied."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Any
 
 import click
@@ -26,6 +26,7 @@ from kmm.rules.module.resolved import resolve_module
 from kmm.rules.module.revisions import snapshot_of
 from kmm.rules.node.assignment import assignment_of
 from kmm.rules.rollout import outcome
+from kmm.rules.rollout.removals import NO_LIMIT
 
 _LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
 _COPIED = (
@@ -94,7 +95,7 @@ def edited_dockerfiles(client: Client, dockerfiles: Mapping[Key, str]) -> Iterat
 
 def without_guards(module: Module) -> Module:
     """Return the Module as it would act once it is resumed and its removals are approved."""
-    policy = replace(module.spec.upgrade_policy, paused=False, max_removals=None)
+    policy = replace(module.spec.upgrade_policy, paused=False, max_removals=NO_LIMIT)
     return replace(module, spec=replace(module.spec, upgrade_policy=policy))
 
 
@@ -125,6 +126,9 @@ def caches_with(client: Client, present: Caches, modules: Sequence[Module]) -> C
     for name, objects in added.items():
         # Of two objects with one name, a store keeps the later.
         getattr(caches, name).replace([*getattr(present, name).all(), *objects], 0, rewind=True)
+    if caches.has_users_without_claims():
+        with unless_forbidden():
+            caches.census.refresh(client, caches.pod_selectors(), datetime.now(UTC))
     return caches
 
 

@@ -46,6 +46,7 @@ STRINGS = _words("""
     driver driverName draDriver device extendedResourceName resourceNames resourceClaimTemplateName
     strategy maxUnavailable maxRemovals drain reload topologyKey
     revision pluginRevision lastGoodRevision attempt canary lostCanaries plugin role workerImage
+    needs
     verificationStatus verificationStage healthProbeBindAddress
 """)
 """Fields whose strings are names, or come from a fixed set."""

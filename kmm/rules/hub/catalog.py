@@ -12,7 +12,7 @@ from kmm.api.loader import TLS, KernelMapping, LoaderContainer
 from kmm.api.nmc import Entry
 from kmm.rules.hub.claims import Architectures
 from kmm.rules.hub.revisions import SpecRevision
-from kmm.rules.hub.states import ClusterState, Finding
+from kmm.rules.hub.states import ClusterFinding, ClusterState
 from kmm.rules.images import kernels, pipeline, tags
 
 _ARCH = "${KMM_ARCH}"
@@ -29,11 +29,11 @@ class Offer:
     drivers: tuple[Entry, ...]
     """What the kernel's nodes load, for each of their architectures."""
     images: tuple[ImageSpec, ...]
-    obstacle: Finding | None
+    obstacle: ClusterFinding | None
     """Why the cluster may not have the mapping yet."""
     looking: bool = False
     """The obstacle is only that the hub has yet to look for the image."""
-    note: Finding | None = None
+    note: ClusterFinding | None = None
 
     def differs_by_architecture(self, other: KernelMapping) -> bool:
         pattern = re.escape(self.template).replace(re.escape(_ARCH), rf"(\w+|{re.escape(_ARCH)})")
@@ -102,7 +102,7 @@ class Catalog:
             else generic.image.registry_tls,
         )
         if _ARCH in template and not architectures:
-            unknown = Finding(ClusterState.UNKNOWN_ARCHITECTURE, f"{template}: {_UNTOLD}")
+            unknown = ClusterFinding(ClusterState.UNKNOWN_ARCHITECTURE, f"{template}: {_UNTOLD}")
             return Offer(mapping, template, drivers, (), unknown)
 
         on_nodes_only = loader.container.image_pull_policy == "Never"
@@ -113,26 +113,28 @@ class Catalog:
         note = None
         if not architectures and (generic.image.build or generic.image.sign):
             detail = f"{template} is made for the architecture of the hub's node: {_UNTOLD}"
-            note = Finding(ClusterState.ARCHITECTURE_ASSUMED, detail)
+            note = ClusterFinding(ClusterState.ARCHITECTURE_ASSUMED, detail)
         return Offer(mapping, template, drivers, tuple(checked), obstacle, looking, note)
 
     def _state(self, image: ImageSpec) -> ImageState:
         return self._states.get(image.image) or ImageState(image.image)
 
-    def _obstacle(self, image: ImageSpec) -> Finding | None:
+    def _obstacle(self, image: ImageSpec) -> ClusterFinding | None:
         state = self._state(image)
         if conflict := tags.conflict(image, state):
-            return Finding(ClusterState.IMAGE_FAILED, f"{image.image}: {conflict}")
+            return ClusterFinding(ClusterState.IMAGE_FAILED, f"{image.image}: {conflict}")
         if pipeline.is_settled(image, state):
             return None
         if state.status == "DoesNotExist":
-            return Finding(ClusterState.IMAGE_FAILED, f"{image.image} does not exist")
+            return ClusterFinding(ClusterState.IMAGE_FAILED, f"{image.image} does not exist")
         if state.message and not (image.build or image.sign):
             return None  # The spoke may reach a registry that the hub cannot, and tries itself.
         if state.message:
-            return Finding(ClusterState.IMAGE_FAILED, f"{image.image}: {state.message}")
+            return ClusterFinding(ClusterState.IMAGE_FAILED, f"{image.image}: {state.message}")
         doing = {"NeedsBuilding": "building", "NeedsSigning": "signing"}.get(state.status or "")
-        return Finding(ClusterState.WAITING_FOR_IMAGE, f"{doing or 'looking for'} {image.image}")
+        return ClusterFinding(
+            ClusterState.WAITING_FOR_IMAGE, f"{doing or 'looking for'} {image.image}"
+        )
 
 
 def _for_spokes(container: LoaderContainer) -> LoaderContainer:

@@ -12,7 +12,7 @@ from informers.resource import Key
 from kmm import labels
 from kmm.api.module import MODULES
 from kmm.api.ocm import FeedbackRule, JsonPath, ManifestConfig, ManifestWork
-from kmm.rules.hub.states import ClusterState, Finding
+from kmm.rules.hub.states import ClusterFinding, ClusterState
 
 _PARTS = ("moduleLoader", "devicePlugin", "dra")
 _COUNTS = [
@@ -121,24 +121,26 @@ class Report:
         return str(self.values.get("rollout.attempt", "")) if self.rollout_failed else ""
 
     @property
-    def failure(self) -> Finding | None:
+    def failure(self) -> ClusterFinding | None:
         """What the cluster last said is wrong, whichever spec that was about."""
         values = self.values
         if self.refusal:
-            return Finding(ClusterState.APPLY_FAILED, self.refusal)
+            return ClusterFinding(ClusterState.APPLY_FAILED, self.refusal)
         if self.rollout_failed:
             message = (
                 f"{values.get('rollout.failure.node', '')}: {values['rollout.failure.message']}"
             )
-            return Finding(ClusterState.ROLLOUT_FAILED, message.removeprefix(": "))
+            return ClusterFinding(ClusterState.ROLLOUT_FAILED, message.removeprefix(": "))
         if values.get("Degraded.status") != "True":
             return None
         reason, message = values.get("Degraded.reason", ""), values.get("Degraded.message", "")
         if self._only_lacks_mappings:
-            return Finding(ClusterState.NO_KERNEL_MAPPING, message)
+            return ClusterFinding(ClusterState.NO_KERNEL_MAPPING, message)
         if reason == "RolloutFailed" and "rollout.attempt" in values:
             return None  # The condition trails the rollout's status, which has started afresh.
-        return Finding(ClusterState.DEGRADED, f"{reason}: {message.removeprefix(f'{reason}: ')}")
+        return ClusterFinding(
+            ClusterState.DEGRADED, f"{reason}: {message.removeprefix(f'{reason}: ')}"
+        )
 
     @property
     def progress(self) -> str:

@@ -20,7 +20,7 @@ from kmm.api.ocm import AGENT_FINALIZER, MANIFEST_WORKS, OWN, ManifestWork
 from kmm.rules import names
 from kmm.rules.hub.feedback import read_report
 from kmm.rules.hub.results import ClusterResult
-from kmm.rules.hub.states import ClusterState, Finding
+from kmm.rules.hub.states import ClusterFinding, ClusterState
 from kmm.rules.hub.turns import share
 
 PERIOD = timedelta(minutes=10)
@@ -144,10 +144,10 @@ def describe(fleet: ManagedClusterModule, departure: Departure, refusal: str) ->
     work, cause = departure.work, departure.cause
     if refusal:
         remedy = f"undo the change, or run kmm hub approve {fleet.metadata.name}"
-        finding = Finding(ClusterState.REMOVAL_HELD, f"{cause}, but {refusal}; {remedy}")
+        finding = ClusterFinding(ClusterState.REMOVAL_HELD, f"{cause}, but {refusal}; {remedy}")
     else:
         awaited = _awaited(work) if departure.begun and not work.metadata.deleting else ""
-        finding = Finding(ClusterState.REMOVING, f"{cause}; {awaited}".removesuffix("; "))
+        finding = ClusterFinding(ClusterState.REMOVING, f"{cause}; {awaited}".removesuffix("; "))
     revision = work.metadata.annotations.get(labels.FLEET_REVISION, "")
     return ClusterResult(departure.cluster, (finding,), revision, nodes=read_report(work).nodes)
 

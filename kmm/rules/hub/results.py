@@ -10,7 +10,7 @@ from kmm.rules.hub.cluster import Context, Standing
 from kmm.rules.hub.delivery import Delivery
 from kmm.rules.hub.feedback import Report
 from kmm.rules.hub.rollout import Gate
-from kmm.rules.hub.states import ClusterState, Finding
+from kmm.rules.hub.states import ClusterFinding, ClusterState
 from kmm.rules.hub.turns import ClusterTurn
 from kmm.rules.text import join_first
 
@@ -20,7 +20,7 @@ _UNWRITTEN = "the hub has yet to write its ManifestWork"
 @dataclass(frozen=True, slots=True)
 class ClusterResult:
     name: str
-    findings: tuple[Finding, ...]
+    findings: tuple[ClusterFinding, ...]
     """The most pressing first. There is at least one."""
     revision: str = ""
     """The one in its ManifestWork, whatever is about to be written there."""
@@ -36,7 +36,7 @@ class ClusterResult:
 def describe(context: Context, gate: Gate, standing: Standing) -> ClusterResult:
     found = {*_of_claims(standing), *_of_images(standing), *_of_module(context, gate, standing)}
     if all(each.state.settled for each in found):
-        found.add(Finding(ClusterState.READY))
+        found.add(ClusterFinding(ClusterState.READY))
     return ClusterResult(
         standing.name,
         tuple(sorted(found, key=lambda each: (each.state.rank, each.detail))),
@@ -46,19 +46,19 @@ def describe(context: Context, gate: Gate, standing: Standing) -> ClusterResult:
     )
 
 
-def _of_claims(standing: Standing) -> Iterator[Finding]:
+def _of_claims(standing: Standing) -> Iterator[ClusterFinding]:
     if not standing.claimed.kernels:
         detail = (
             f"it has no claim {labels.KERNELS_CLAIM}; check that KMM runs there with"
             " controller.managed, and that the cluster has no more than 20 claims"
         )
-        yield Finding(ClusterState.NO_CLAIM, detail)
+        yield ClusterFinding(ClusterState.NO_CLAIM, detail)
     if standing.claimed.full:
         detail = f"its kernels fill the claim's {MAX_VALUE} characters, so some may be left out"
-        yield Finding(ClusterState.CLAIM_FULL, detail)
+        yield ClusterFinding(ClusterState.CLAIM_FULL, detail)
 
 
-def _of_images(standing: Standing) -> Iterator[Finding]:
+def _of_images(standing: Standing) -> Iterator[ClusterFinding]:
     have = standing.kept.delivery.mappings if standing.kept else {}
     for offer in standing.all_offers:
         if offer.obstacle and offer.mapping != have.get(offer.mapping.literal):
@@ -68,20 +68,22 @@ def _of_images(standing: Standing) -> Iterator[Finding]:
     # One unmapped kernel is no fault: the claim also names those of nodes that are not selected.
     if standing.offers and standing.upgraded is None and not any(standing.offers.values()):
         detail = f"no kernel mapping matches {join_first(standing.offers)}"
-        yield Finding(ClusterState.NO_KERNEL_MAPPING, detail)
+        yield ClusterFinding(ClusterState.NO_KERNEL_MAPPING, detail)
 
 
-def _of_module(context: Context, gate: Gate, standing: Standing) -> Iterator[Finding]:
+def _of_module(context: Context, gate: Gate, standing: Standing) -> Iterator[ClusterFinding]:
     report, turn = standing.report, rollout.current_turn(context, standing)
     if turn and turn.failure:
         yield _failure_of(turn.failure, standing)
     if not standing.reachable:
         holds_turn = turn is not None and turn.is_open
         detail = "it went silent in its turn, and holds up the rollout until a retry"
-        yield Finding(ClusterState.UNREACHABLE, detail if holds_turn else "it is skipped")
+        yield ClusterFinding(ClusterState.UNREACHABLE, detail if holds_turn else "it is skipped")
         return
     if standing.leaving:
-        yield Finding(ClusterState.REMOVING, "the cluster or its ManifestWork is being deleted")
+        yield ClusterFinding(
+            ClusterState.REMOVING, "the cluster or its ManifestWork is being deleted"
+        )
         return
     if context.pace and rollout.needs_turn(context, standing):
         yield _wait_for_turn(gate, standing)
@@ -97,15 +99,15 @@ def _of_module(context: Context, gate: Gate, standing: Standing) -> Iterator[Fin
         yield (
             _progress_of(turn, standing)
             if unchanged
-            else Finding(ClusterState.UPGRADING, _UNWRITTEN)
+            else ClusterFinding(ClusterState.UPGRADING, _UNWRITTEN)
         )
     elif not (unchanged and report.healthy):
-        yield Finding(ClusterState.APPLYING, report.progress if unchanged else _UNWRITTEN)
+        yield ClusterFinding(ClusterState.APPLYING, report.progress if unchanged else _UNWRITTEN)
 
 
 def _reported_failure(
     report: Report, turn: ClusterTurn | None, delivery: Delivery
-) -> Finding | None:
+) -> ClusterFinding | None:
     failure = report.failure
     if failure is None or not turns.is_about_turn(turn, report):
         return None
@@ -114,27 +116,29 @@ def _reported_failure(
     return None if explained else failure
 
 
-def _failure_of(state: ClusterState, standing: Standing) -> Finding:
+def _failure_of(state: ClusterState, standing: Standing) -> ClusterFinding:
     if state is ClusterState.NO_NODES_LEFT:
         detail = (
             "the edit leaves the Module on no node; correct the selector, or accept it by a retry"
         )
-        return Finding(state, detail)
+        return ClusterFinding(state, detail)
     said = standing.report.failure
     if said and said.state == state:
         return said
-    return Finding(state, standing.report.progress if standing.reachable else "it went silent")
+    return ClusterFinding(
+        state, standing.report.progress if standing.reachable else "it went silent"
+    )
 
 
-def _progress_of(turn: ClusterTurn, standing: Standing) -> Finding:
+def _progress_of(turn: ClusterTurn, standing: Standing) -> ClusterFinding:
     if turn.healthy_since:
-        return Finding(ClusterState.SOAKING, f"healthy since {turn.healthy_since:%FT%TZ}")
-    return Finding(ClusterState.UPGRADING, standing.report.progress)
+        return ClusterFinding(ClusterState.SOAKING, f"healthy since {turn.healthy_since:%FT%TZ}")
+    return ClusterFinding(ClusterState.UPGRADING, standing.report.progress)
 
 
-def _wait_for_turn(gate: Gate, standing: Standing) -> Finding:
+def _wait_for_turn(gate: Gate, standing: Standing) -> ClusterFinding:
     hopeful = gate.canary_passed or gate.upgrading or gate.halted
     if hopeful or standing.kept is None or standing.report.has_conditions:
-        return Finding(ClusterState.WAITING_FOR_TURN)
+        return ClusterFinding(ClusterState.WAITING_FOR_TURN)
     detail = "it reports no conditions, so another cluster must prove the edit first"
-    return Finding(ClusterState.NO_CANARY, detail)
+    return ClusterFinding(ClusterState.NO_CANARY, detail)

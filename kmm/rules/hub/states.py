@@ -53,6 +53,6 @@ class ClusterState(StrEnum):
 _RANKS = {state: rank for rank, state in enumerate(ClusterState)}
 
 
-class Finding(NamedTuple):
+class ClusterFinding(NamedTuple):
     state: ClusterState
     detail: str = ""

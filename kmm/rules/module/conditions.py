@@ -19,6 +19,10 @@ from kmm.rules.text import join_first, printable, truncate
 
 MAX_PROBLEMS = 8
 MAX_DETAILS = 3
+MAX_BUSY_NODES = 10
+HOW_TO_FINISH = (
+    "a node is upgraded once it is idle or boots, or now with upgradePolicy's drain: Evict"
+)
 MAX_MESSAGE = 8000
 BUILD_OUTPUT_OMITTED = "an image could not be made; `kmm status` has the cause"
 CHECK_FAILED = "its health check failed"
@@ -55,9 +59,18 @@ def of_nodes(nodes: Mapping[Reason, Collection[str]]) -> list[Problem]:
         if not state.settled:
             by_state.setdefault(state, {})[detail] = names
     return [
-        Problem(state, name_by_detail(by_state[state], "node"), state.failed)
+        Problem(state, _name_nodes(state, by_state[state]), state.failed)
         for state in sorted(by_state, key=_ORDER.__getitem__, reverse=True)
     ]
+
+
+def _name_nodes(state: State, details: Mapping[str, Collection[str]]) -> str:
+    """Each busy node has Pods of its own, and those are what an administrator needs to know."""
+    if state is not State.WAITING_FOR_HOLDERS:
+        return name_by_detail(details, "node")
+    advice = f"; {HOW_TO_FINISH}"
+    pods = {why.removesuffix(advice): names for why, names in details.items()}
+    return name_by_detail(pods, "node", MAX_BUSY_NODES) + advice * (pods.keys() != details.keys())
 
 
 def of_module(module: ResolvedModule) -> list[Problem]:
@@ -103,7 +116,9 @@ def conditions(
     failures = [each for each in found if each.failed]
     waits = [each for each in found if not each.failed]
     halt = _halt(module)
-    if halt and any(each.reason == State.WAITING_FOR_TURN for each in waits):
+    if halt and any(
+        each.reason == State.WAITING_FOR_TURN or HOW_TO_FINISH in each.message for each in waits
+    ):
         waits.insert(0, halt)
     if module.gone:
         waits.insert(0, Problem("Deleting", "the Module is being removed from its nodes"))
@@ -227,9 +242,11 @@ def _halt(module: ResolvedModule) -> Problem | None:
     return None
 
 
-def name_by_detail(details: Mapping[str, Collection[str]], noun: str) -> str:
+def name_by_detail(
+    details: Mapping[str, Collection[str]], noun: str, most: int = MAX_DETAILS
+) -> str:
     """Name the first few of those that share each of the first few details, and count the rest."""
-    shown = nsmallest(MAX_DETAILS, details)
+    shown = nsmallest(most, details)
     parts = [
         f"{_name(details[each], noun)} ({truncate(each)})".removesuffix(" ()") for each in shown
     ]

@@ -44,6 +44,8 @@ class Finding(Value, frozen=True):
     at: datetime
     node: str = ""
     """The node whose upgrade showed it. Empty if the group's nodes simply serve with it."""
+    content: NodeRevision | None = None
+    """What the nodes run, if the spec is lost. The finding is then on the newest spec's page."""
 
 
 class Stop(Value, frozen=True):
@@ -156,7 +158,9 @@ class Ledger:
     def _lines_of(self, group: Group) -> list[_Line]:
         if group not in self._lines:
             ours = (each for each in self.findings if each.group == group)
-            self._lines[group] = [_Line(self.resolve(each.revision, group), each) for each in ours]
+            self._lines[group] = [
+                _Line(each.content or self.resolve(each.revision, group), each) for each in ours
+            ]
         return self._lines[group]
 
 

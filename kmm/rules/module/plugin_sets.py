@@ -42,6 +42,12 @@ class PluginSets:
     current: Snapshot
     snapshots: tuple[Snapshot, ...]
     daemon_sets: tuple[DaemonSet, ...]
+    never_updated: bool = False
+    """Every plugin gets a DaemonSet of its own."""
+
+    @lazy
+    def run(self) -> frozenset[PluginRevision | None]:
+        return frozenset(plugin for _, plugin in self._oldest_first)
 
     @lazy
     def _oldest_first(self) -> list[tuple[DaemonSet, PluginRevision | None]]:
@@ -76,13 +82,16 @@ class PluginSets:
         return plugin is not None and not (self.running(plugin) or self.spec_of(plugin))
 
     def slot_for_revision(self, plugin: PluginRevision) -> Slot:
-        """Under Rolling: return the slot of the DaemonSet that runs, or will run, the plugin."""
+        """In a rollout: return the slot of the DaemonSet that runs, or will run, the plugin."""
         if existing := self.running(plugin):
             return slot_of(existing)
         plain = Slot(plugin.role, plugin.version)
         rivals = [each for each in self.stored if (each.role, each.version) == plain]
         # If it could be confused with another revision, both may have lost their DaemonSets.
-        if rivals == [plugin] and plain not in map(slot_of, self.daemon_sets):
+        is_the_one = rivals == [plugin] or (
+            plugin == id_of(self.current).plugin and not self.never_updated
+        )
+        if is_the_one and plain not in map(slot_of, self.daemon_sets):
             return plain
         return Slot(plugin.role, f"{plugin.version[:52]}-{plugin.spec_hash}".removeprefix("-"))
 

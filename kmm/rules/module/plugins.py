@@ -19,6 +19,7 @@ from kmm.rules.module.resolved import ResolvedModule
 from kmm.rules.module.revisions import PluginRevision, id_of, version_run_by
 
 DEFAULT_HEALTH_PORT = 51515
+FOREGROUND_DELETION = "foregroundDeletion"
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,7 +29,11 @@ class InUse:
     versions: Set[str] = frozenset()
     loaded_versions: Set[str] = frozenset()
     plugins: Set[PluginRevision] = frozenset()
-    """Under Rolling. It includes what the upgrading nodes would go back to."""
+    """In a rollout. It includes what the upgrading nodes would go back to."""
+    on_old_drivers: Set[PluginRevision] = frozenset()
+    """Those of them that some node runs on another kernel module than the spec's."""
+    kept: Set[tuple[Slot, PluginRevision | None]] = frozenset()
+    """The DaemonSets that nodes keep for the users of their devices, and what those ran."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,24 +65,77 @@ def plan_daemon_sets(
             twins.append(each)
     choose = _for_revisions if module.rolling else _for_versions
     needed, kept = choose(module, role, oldest, in_use)
+    # A foreground deletion takes the DaemonSets first. Without a plugin, no user could terminate.
+    wanted = {each.schedule for each in needed}
+    for slot in sorted({slot for slot, _ in in_use.kept if slot.role == role}):
+        ran = [plugin for each, plugin in in_use.kept if each == slot]
+        snapshot, existing = restorable(module, slot, ran), oldest.get(slot)
+        is_gone = existing is None or waits_for_its_pods(existing)
+        if snapshot and is_gone and slot.schedule not in wanted:
+            needed.append(NeededSet(snapshot, slot.schedule, existing))
     retired = [s for slot, s in oldest.items() if slot not in kept and not s.metadata.deleting]
     return DaemonSetPlan(needed, retired, twins)
+
+
+def waits_for_its_pods(daemon_set: DaemonSet) -> bool:
+    """Whether it is deleted in the foreground. A node that is down prolongs that without end."""
+    return daemon_set.metadata.deleting and FOREGROUND_DELETION in daemon_set.metadata.finalizers
+
+
+def restorable(
+    module: ResolvedModule, slot: Slot, ran: Collection[PluginRevision | None] = ()
+) -> Snapshot | None:
+    """Return the spec from which a DaemonSet that has gone is made again for its users."""
+    stored = module.plugin_sets.stored.items() if module.module else ()
+    fitting = [(plugin, snapshot) for plugin, snapshot in stored if plugin.role == slot.role]
+    passed = [each.revision.plugin for each in module.findings if each.passed]
+
+    def likelihood(each: tuple[PluginRevision, Snapshot]) -> tuple[bool, ...]:
+        plugin, snapshot = each
+        return (
+            slot.schedule.endswith(plugin.spec_hash),
+            plugin.version == slot.schedule,
+            plugin in ran,
+            plugin in passed[:1],
+            snapshot == module.snapshot,
+        )
+
+    return max(fitting, key=likelihood)[1] if fitting else None
 
 
 def _for_revisions(
     module: ResolvedModule, role: labels.Role, have: dict[Slot, DaemonSet], in_use: InUse
 ) -> tuple[list[NeededSet], set[Slot]]:
-    """Under Rolling, each revision has its DaemonSet, so a new Pod gets its node's plugin."""
+    """In a rollout, each revision has its DaemonSet, so a new Pod gets its node's plugin."""
     sets = module.plugin_sets
     named = {module.revision_id.plugin, *in_use.plugins}
     plugins = [each for each in named if each and each.role == role]
     slots = {each: sets.slot_for_revision(each) for each in plugins}
+    if (
+        (spec := module.revision_id.plugin)
+        and spec in slots
+        and (old := _updated_in_place(module, in_use))
+    ):
+        slots.pop(old, None)
+        slots[spec] = sets.slot_for_revision(old)
     needed = [
         NeededSet(snapshot, slot.schedule, have.get(slot))
         for plugin, slot in sorted(slots.items(), key=lambda each: each[1].schedule)
         if (snapshot := sets.spec_of(plugin))
     ]
     return needed, set(slots.values())
+
+
+def _updated_in_place(module: ResolvedModule, in_use: InUse) -> PluginRevision | None:
+    """Return the plugin whose DaemonSet takes the spec's, after an edit of the plugin alone."""
+    sets, spec = module.plugin_sets, module.revision_id.plugin
+    if spec is None or module.rolls_plugin or sets.running(spec):
+        return None
+    alike = [each for each in sets.run if each and each.role == spec.role]
+    # A new plugin never runs on the kernel module that its edit replaces.
+    if not in_use.on_old_drivers.isdisjoint(alike):
+        return None
+    return min(alike, key=lambda each: (each not in in_use.plugins, each.spec_hash), default=None)
 
 
 def _for_versions(
@@ -150,7 +208,7 @@ def is_idle(
 ) -> bool:
     """Whether deleting a DaemonSet takes nothing from anybody.
 
-    `in_use` says that some node keeps a DRA driver for the users of its devices.
+    `in_use` says that some node keeps its plugin for the users of its devices.
     """
     if not follows_our_labels(daemon_set):
         return not in_use

@@ -27,6 +27,7 @@ from kmm.rules.module.revisions import (
     same_driver,
     snapshot_of,
 )
+from kmm.rules.pod_selector import PodSelector, parse_selector
 from kmm.rules.validation import module_rules
 
 
@@ -107,7 +108,9 @@ class ResolvedModule:
 
     @lazy
     def plugin_sets(self) -> PluginSets:
-        return PluginSets(self.key, self.snapshot, self.snapshots, self.daemon_sets)
+        return PluginSets(
+            self.key, self.snapshot, self.snapshots, self.daemon_sets, self.rolls_plugin
+        )
 
     @lazy
     def frozen(self) -> bool:
@@ -130,7 +133,8 @@ class ResolvedModule:
     @lazy
     def node_key(self) -> Hashable:
         """Changes when every node must be planned again, and not only the upgrading ones."""
-        return self.spec_key, self.findings if self.rolling else (), self.progress
+        rollout = (self.findings, self.progress, self.plugin_sets.run) if self.rolling else ()
+        return self.spec_key, self.resource_names, rollout
 
     @lazy
     def progress(self) -> Rollout | None:
@@ -166,7 +170,40 @@ class ResolvedModule:
 
     @lazy
     def rolling(self) -> bool:
-        return self.policy.strategy == "Rolling" and not self.gone
+        """A rollout moves its nodes, with a canary and a way back."""
+        return self.strategy in ("Rolling", "Default") and not self.gone
+
+    @lazy
+    def strategy(self) -> str:
+        return self.policy.strategy or ("Manual" if self.spec.version else "Default")
+
+    @property
+    def follows_version_label(self) -> bool:
+        """Somebody else moves its nodes, perhaps a program that can approve nothing."""
+        return self.strategy == "Manual" and bool(self.spec.version)
+
+    @property
+    def rolls_plugin(self) -> bool:
+        """Otherwise an edit of the plugin alone is its DaemonSet's rolling update."""
+        return self.rolling and self.strategy == "Rolling"
+
+    @property
+    def drain(self) -> str:
+        """What an upgrade does about a busy node: Evict, Wait, or nothing at all."""
+        return self.policy.drain or ("Evict" if self.strategy == "Rolling" else "")
+
+    @lazy
+    def resource_names(self) -> tuple[str, ...]:
+        learnt = self.module.status.resource_names if self.module else ()
+        return self.policy.resource_names or learnt
+
+    @property
+    def names_its_users(self) -> bool:
+        return bool(self.policy.resource_names or self.pod_selector)
+
+    @lazy
+    def pod_selector(self) -> PodSelector | None:
+        return None if self.problems else parse_selector(self.policy.pod_selector)
 
     @property
     def paused(self) -> bool:
@@ -179,7 +216,11 @@ class ResolvedModule:
     @lazy
     def attempt(self) -> str:
         """Changes with each edit of the spec, a pause apart, and with each retry."""
-        unpaused = replace(self.spec, upgrade_policy=replace(self.policy, paused=False))
+        # Evict counts as unset, so that saying it aloud or leaving it out restarts nothing.
+        drain = "" if self.policy.drain == "Evict" else self.policy.drain
+        unpaused = replace(
+            self.spec, upgrade_policy=replace(self.policy, paused=False, drain=drain)
+        )
         annotations = self.module.metadata.annotations if self.module else {}
         return names.digest(unpaused, annotations.get(labels.ROLLOUT_RETRY))
 
@@ -266,12 +307,15 @@ class ResolvedModule:
             return entry
         account = (loader.service_account_name or "default") if loader else ""
         tolerations = spec.pod_tolerations if tolerations is None else tolerations
+        keep_loaded = self.strategy == "OnReboot" or self.policy.reload == "Reboot"
+        needs = sorted({str(each.module) for each in self.dependencies.values() if keep_loaded})
         return replace(
             entry,
             service_account_name=account or entry.service_account_name,
             tolerations=tolerations + taints.PRESSURE,
             dra_driver=spec.dra.driver_name if spec.dra else entry.dra_driver,
-            keep_loaded=self.policy.strategy == "OnReboot" or self.policy.reload == "Reboot",
+            keep_loaded=keep_loaded,
+            needs=tuple(needs),
         )
 
     def image_of(self, entry: Entry, node: Node) -> ImageSpec | None:

@@ -72,6 +72,8 @@ class Baseline(Value, frozen=True):
     """The other Modules that served here, and must serve again."""
     serving: bool = False
     """It was serving when this was noted, so its count of devices is its own."""
+    resources: tuple[tuple[str, int], ...] = ()
+    """If the device plugin's own are unknown: how much it offered of each extended resource."""
 
 
 class NodeUpgrade(Value, frozen=True):
@@ -107,6 +109,8 @@ class NoVerdict(Value, frozen=True, tag=True):
     attempt: str
     retry_at: datetime
     tries: int = 1
+    yielded: bool = False
+    """It only made way for other nodes, so it may have any place that they leave free."""
 
 
 Verdict = Passed | Failed | NoVerdict
@@ -121,6 +125,8 @@ class Assignment(Value, frozen=True):
     upgrade: NodeUpgrade | None = None
     verdict: Verdict | None = None
     """On its last upgrade. It stays for as long as the rollout needs it."""
+    before_boot: NodeRevision | None = None
+    """What it had until a boot moved it on. It gets that back if the new one does not load."""
     selector_hash: str = ""
     """Of the selector that the node last matched. It tells an edit from a change of labels."""
     tolerations: tuple[Toleration, ...] = ()
@@ -129,6 +135,10 @@ class Assignment(Value, frozen=True):
     """The boot in which it last had its kernel module."""
     best_devices: int = 0
     """The most devices that it has offered. Written once it has offered fewer."""
+    resource_names: tuple[str, ...] = ()
+    """The Module's, when the node last ran the spec. Its Pods request those until its upgrade."""
+    other_resources: tuple[str, ...] | None = None
+    """The extended resources that it offered before the device plugin started, if we saw that."""
 
     @property
     def reloading(self) -> bool:
@@ -148,7 +158,10 @@ class Assignment(Value, frozen=True):
     @property
     def retry_at(self) -> datetime | None:
         """Until then, it gets no other turn."""
-        return self.verdict.retry_at if isinstance(self.verdict, Failed | NoVerdict) else None
+        match self.verdict:
+            case Failed(retry_at=retry_at) | NoVerdict(retry_at=retry_at, yielded=False):
+                return retry_at
+        return None
 
 
 def assignment_of(node: Node, module: Key) -> Assignment | None:

@@ -19,11 +19,11 @@ from kmm.rules.node.node_labels import (
     plan_labels,
     plan_service,
     plugin_ready_labels,
-    uses_device_plugin,
 )
 from kmm.rules.node.pulling import Pull
 from kmm.rules.node.transition import LeaveToOther, Postpone, Reboot, Stay, Unload, plan_transition
 from kmm.rules.node.workers import PodPlan, plan_worker
+from kmm.rules.states import State
 
 
 def converge(
@@ -86,6 +86,8 @@ def converge(
         leaving=leaving,
         starts_plugin=service.plugin_may_start and bool(label_plan.changes) and not node.plugins,
         healthy=settled and _runs_assignment(decision, loaded, service),
+        polls=work.needs_live_read and reason.state is State.WAITING_FOR_HOLDERS,
+        kept=label_plan.kept,
         pulled=pull.is_done(node),
         images=_images(module, node, wanted, pull.entry if pull.due else None, loaded),
     )
@@ -108,7 +110,7 @@ def _as_recorded(
 def _plugin_may_run(module: ResolvedModule, node: ModuleOnNode, label_plan: LabelPlan) -> bool:
     """Until the node is seen without its labels, a DaemonSet could still start a plugin there."""
     return (
-        label_plan.kept_for_users
+        label_plan.kept is not None
         or labels.ready(*module.key) in node.node.metadata.labels
         or None in label_plan.changes.values()
     )
@@ -136,10 +138,14 @@ def _disturbs(
     module: ResolvedModule, node: ModuleOnNode, decision: Decision, label_plan: LabelPlan
 ) -> bool:
     """Whether a cache that lags could make this plan take something from a running Pod."""
-    return (
-        (label_plan.stops_dra_driver and bool(label_plan.changes))
-        or (node.wanted is not None and decision.revision.config is None)
-        or (bool(decision.selection.taints) and uses_device_plugin(module, node))
+    state = decision.reason.state if decision.reason else None
+    # An idle node is tainted at once, and the caches cannot tell which users follow a label.
+    is_admitted = decision.turn and node.node.metadata.name in module.upgrades
+    return bool(
+        label_plan.stops_plugin
+        or (node.wanted and decision.revision.config is None)
+        or (is_admitted and not (module.drain or node.upgrade))
+        or state is State.WAITING_FOR_HOLDERS
     )
 
 

@@ -5,8 +5,8 @@ from kmm.api.nmc import Entry
 from kmm.rules import pods, taints
 from kmm.rules.module.resolved import ResolvedModule
 from kmm.rules.module.revisions import same_driver
-from kmm.rules.node.model import Decision, ModuleOnNode, Selection
-from kmm.rules.node.node_labels import LabelPlan, Service, uses_device_plugin
+from kmm.rules.node.model import Decision, ModuleOnNode, Selection, name_users
+from kmm.rules.node.node_labels import LabelPlan, Service, holders
 from kmm.rules.states import PLUGIN_STOPPING, Reason, State, node_down
 from kmm.rules.text import join_first
 
@@ -31,11 +31,10 @@ def kept_for_users(
 ) -> Reason | None:
     """Name the Pods for which a plugin stays that would otherwise stop."""
     despite_taint = service.has_loader and service.ready and bool(selection.taints)
-    if node.claim_users and (label_plan.kept_for_users or despite_taint):
-        return Reason(State.WAITING_FOR_HOLDERS, join_first(each.pod for each in node.claim_users))
-    if despite_taint and not node.reloading and uses_device_plugin(module, node):
-        users = join_first(node.resource_users or ())
-        return Reason(State.WAITING_FOR_HOLDERS, users or "Pods may be using its device plugin")
+    if label_plan.kept:
+        return Reason(State.WAITING_FOR_HOLDERS, name_users(holders(module, node)))
+    if despite_taint and node.users and not node.reloading:
+        return Reason(State.WAITING_FOR_HOLDERS, name_users(node.users))
     return None
 
 
@@ -93,7 +92,10 @@ def at_rest(
     if reason:
         return reason
     if loaded and not same_driver(loaded, decision.revision):
-        return Reason(State.WAITING_FOR_REBOOT, f"it runs {loaded.config.container_image}")
+        pinned = f", needed by {join_first(node.pinned_by)}, which never unloads" * bool(
+            node.pinned_by
+        )
+        return Reason(State.WAITING_FOR_REBOOT, f"it runs {loaded.config.container_image}{pinned}")
     if node.missing and not (service.plugin_wanted or service.ready):
         return dependencies
     return None

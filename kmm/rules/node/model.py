@@ -1,5 +1,7 @@
 """What the rules are told about a Module on a node, and what they answer."""
 
+import sys
+from collections.abc import Iterable
 from enum import Enum, auto
 
 from msgspec import Struct
@@ -8,19 +10,32 @@ from informers.resource import Key
 from kmm.api.core import Node, Pod, Taint
 from kmm.api.images import ImageSpec
 from kmm.api.nmc import Entry
+from kmm.rules.module.plugin_sets import Slot
 from kmm.rules.module.revisions import NOTHING, NodeRevision
 from kmm.rules.node.assignment import Assignment, NodeUpgrade, Purpose
 from kmm.rules.pods import Action, Image, Puller, Worker
 from kmm.rules.states import Reason, State
 from kmm.rules.text import join_first
 
+UNCERTAIN = "it may use the device plugin; upgradePolicy.resourceNames makes that exact"
+
 
 class DeviceUser(Struct, frozen=True):
-    """A Pod on the node with a ResourceClaim on the Module's DRA driver."""
+    """A Pod on the node that uses the Module's devices."""
 
     pod: Key
     running: bool = True
     """The cache has claims and not their Pods, so only a live read can make this false."""
+    certain: bool = True
+    """Otherwise it requests an extended resource that may or may not be the device plugin's."""
+    follows_label: bool = False
+    """Its DaemonSet selects the Module's labels, so it goes when they do."""
+
+
+def name_users(users: Iterable[DeviceUser]) -> str:
+    found = list(users)
+    is_guess = not all(each.certain for each in found)
+    return join_first(each.pod for each in found) + f" ({UNCERTAIN})" * is_guess
 
 
 class Dependency(Struct, frozen=True):
@@ -42,11 +57,13 @@ class Rival(Struct, frozen=True):
     """Both Modules were found with it here, and both go on serving from it."""
 
 
-class Devices(Struct, frozen=True):
+class DeviceCount(Struct, frozen=True):
     """How many of the Module's devices a node offers, as far as the caches know."""
 
     offered: int = 0
     best: int = 0
+    enough: int = sys.maxsize
+    """An administrator accepts this many, however many it has had."""
 
 
 class ModuleOnNode(Struct, frozen=True):
@@ -63,9 +80,11 @@ class ModuleOnNode(Struct, frozen=True):
     """Its workers that cannot be read, or that come after the first."""
     plugins: tuple[Pod, ...] = ()
     """Its plugin Pods that have not finished."""
-    claim_users: tuple[DeviceUser, ...] = ()
-    resource_users: tuple[Key, ...] | None = None
-    """The Pods that request its device plugin's resources. None until they are read live."""
+    users: tuple[DeviceUser, ...] = ()
+    is_live: bool = False
+    """Its Pods were read just now. Otherwise there may be more users, or fewer."""
+    blocking_upgrade: tuple[DeviceUser, ...] = ()
+    """The users of its devices and of its dependents', whom a reload would have to wait for."""
     missing: tuple[Dependency, ...] = ()
     dependents: tuple[Key, ...] = ()
     """Modules that select this one's labels and are still loaded or running here."""
@@ -73,7 +92,9 @@ class ModuleOnNode(Struct, frozen=True):
     """Those of them, and of their own dependents, that only a reboot unloads."""
     rival: Rival | None = None
     assignment: Assignment | None = None
-    devices: Devices = Devices()
+    devices: DeviceCount = DeviceCount()
+    has_successor: bool = False
+    """Another Module selects the node, and waits for the same driver."""
     moves_at_boot: bool = False
     """A rollout cannot reload it while it serves, so its boots are the only chance."""
 
@@ -128,6 +149,8 @@ class Selection(Struct, frozen=True):
     """Those of them that withdraw `ready` now."""
     held: Reason | None = None
     """Why the node keeps the driver, though the spec no longer gives it one."""
+    by_edit: bool = False
+    """It was an edit that took the node out, and no change of its labels."""
 
     @property
     def eligible(self) -> bool:
@@ -191,6 +214,10 @@ class NodePlan(Struct, frozen=True):
     """The label changes let a plugin start, and none is running."""
     healthy: bool = False
     """It runs what it should, is labelled so, and its plugin is ready."""
+    polls: bool = False
+    """It waits for containers to stop, which no cache tells."""
+    kept: Slot | None = None
+    """The DaemonSet that should have left the node, and stays for the users of its devices."""
     pulled: bool = False
     """The images that its next step needs are on the node."""
     images: tuple[ImageSpec, ...] = ()

@@ -10,9 +10,12 @@ from kmm.api.core import Pod
 from kmm.api.nmc import Entry
 from kmm.rules import names, pods, taints
 from kmm.rules.module.plugin_sets import Slot, slot_of
+from kmm.rules.module.plugins import restorable
 from kmm.rules.module.resolved import ResolvedModule
+from kmm.rules.module.revisions import same_driver
 from kmm.rules.node import kernel_state
-from kmm.rules.node.model import Decision, ModuleOnNode, Selection
+from kmm.rules.node.model import Decision, DeviceUser, ModuleOnNode, Selection
+from kmm.rules.states import State
 
 Labels = dict[str, str | None]
 """Desired values; None stands for no such label."""
@@ -37,9 +40,10 @@ class Service(Struct, frozen=True):
 
 class LabelPlan(Struct, frozen=True):
     changes: Labels
-    kept_for_users: bool = False
-    """The DRA driver should stop, but stays for the Pods that use its devices."""
-    stops_dra_driver: bool = False
+    stops_plugin: bool = False
+    """The Module's labels were to take a plugin away, whether or not they do."""
+    kept: Slot | None = None
+    """The plugin should stop, but stays for the Pods that use its devices."""
 
 
 def plan_service(
@@ -75,23 +79,23 @@ def plan_labels(
 ) -> LabelPlan:
     have = node.node.metadata.labels
     gates = _plugin_gates(module, node, selection, loaded, service)
-    stops_dra_driver = _stops_dra_driver(module, node, gates, service)
-    kept_for_users = stops_dra_driver and bool(node.claim_users)
-    if kept_for_users:
-        gates = {labels.plugin_target(*module.key, "dra"): ""}
+    stopped = _plugin_to_stop(module, node, gates, service)
+    kept = stopped if stopped and holders(module, node) else None
+    if kept and kept.role:
+        gates = {labels.plugin_target(*module.key, kept.role): ""}
     desired = gates | _version_labels(module, node, selection, wanted, loaded)
     changes = {label: value for label, value in desired.items() if have.get(label) != value}
-    return LabelPlan(changes, kept_for_users, stops_dra_driver and not kept_for_users)
+    return LabelPlan(changes, stopped is not None, kept)
+
+
+def holders(module: ResolvedModule, node: ModuleOnNode) -> list[DeviceUser]:
+    """Return the users for whom the plugin stays. A version label waits only for certain ones."""
+    counted = (each for each in node.users if each.certain or not module.follows_version_label)
+    return [each for each in counted if not each.follows_label]
 
 
 def has_plugin_target(module: Key, have: dict[str, str]) -> bool:
     return any(labels.plugin_target(*module, role) in have for role in names.ROLES)
-
-
-def uses_device_plugin(module: ResolvedModule, node: ModuleOnNode) -> bool:
-    """Whether Pods use the device plugin here, or nobody has looked yet."""
-    targeted = labels.plugin_target(*module.key, "device-plugin") in node.node.metadata.labels
-    return targeted and node.resource_users != ()
 
 
 def plugin_ready_changes(module: Key, have: dict[str, str], plugins: Iterable[Pod]) -> Labels:
@@ -116,16 +120,20 @@ def _slot(
     plugin = revision.id.plugin
     schedule = node.node.metadata.labels.get(labels.version_schedule_pod(*module.key), "")
     if module.rolling and (sets.running(plugin) or not module.frozen):
+        if entry and revision.config and not same_driver(entry, revision):
+            plugin = sets.selected_by(node.node.metadata.labels)  # The next one must wait too.
         if plugin is None:
             return Slot(None, version)
         if sets.is_lost(plugin):
             return Slot(plugin.role, schedule)  # Its Pod may have outlived its DaemonSet.
         slot = sets.slot_for_revision(plugin)
         return Slot(slot.role, "") if revision.has_loader and entry is None else slot
+    is_held = decision.reason is not None and decision.reason.state is State.REMOVAL_HELD
+    role = plugin.role if plugin and is_held else module.role
     if entry is None and module.spec.module_loader and not module.frozen:
-        return Slot(module.role, "")
+        return Slot(role, "")
     keeps = module.frozen or version != module.spec.version
-    return sets.slot_for_version(module.role, version, schedule if keeps else None)
+    return sets.slot_for_version(role, version, schedule if keeps else None)
 
 
 def _plugin_gates(
@@ -178,7 +186,7 @@ def _version_labels(
     )
     if wanted or not still_asked:
         desired[cleared] = (wanted and wanted.version) or None
-    if module.module and module.policy.strategy != "Manual" and not module.frozen:
+    if module.module and module.strategy in ("Rolling", "OnReboot") and not module.frozen:
         # Without it, going back to Manual would unload every node.
         runs = loaded if loaded and not module.gone else wanted
         if node.reloading:
@@ -187,21 +195,23 @@ def _version_labels(
     return desired
 
 
-def _stops_dra_driver(
+def _plugin_to_stop(
     module: ResolvedModule, node: ModuleOnNode, gates: Labels, service: Service
-) -> bool:
-    """Whether these labels would take a DRA driver away that runs, or is about to restart."""
+) -> Slot | None:
+    """Return the plugin that these labels would take away, if it runs or is about to restart."""
     if kernel_state.rebooted(node):
-        return False  # No device is prepared in a new boot.
-    have = node.node.metadata.labels
-    drivers = [pod for pod in node.plugins if pods.role_of(pod.metadata) == "dra"]
-    running = any(not pod.metadata.deleting for pod in drivers)
+        return None  # No device is in use in a new boot.
+    have, schedule = node.node.metadata.labels, labels.version_schedule_pod(*module.key)
     withdraws = any(label in have and have[label] != value for label, value in gates.items())
-    if running:
-        return withdraws or not (service.plugin_may_start and service.slot.role == "dra")
-    schedule = labels.version_schedule_pod(*module.key)
-    moves = have.get(schedule) != gates[schedule]
-    return (withdraws or moves) and _dra_driver_restarts(module, node)
+    if running := next((slot_of(p) for p in node.plugins if not p.metadata.deleting), None):
+        stays = service.plugin_may_start and service.slot.role == running.role and not withdraws
+        stopped = None if stays else running
+    else:
+        moves = have.get(schedule) != gates[schedule]
+        stopped = _restarting_plugin(module, node, service) if withdraws or moves else None
+    # The users of a plugin that is only swapped for its like stay, and get the next one at once.
+    is_swap = node.reloading and service.plugin_wanted
+    return None if is_swap and stopped and stopped.role == service.slot.role else stopped
 
 
 def _all_select(module: ResolvedModule, label: str) -> bool:
@@ -209,17 +219,19 @@ def _all_select(module: ResolvedModule, label: str) -> bool:
     return all(label in each.spec.template.spec.node_selector for each in module.daemon_sets)
 
 
-def _dra_driver_restarts(module: ResolvedModule, node: ModuleOnNode) -> bool:
-    """Whether a DaemonSet will restart the DRA driver here, unless we withdraw its labels."""
+def _restarting_plugin(module: ResolvedModule, node: ModuleOnNode, service: Service) -> Slot | None:
+    """Return the plugin that will start here again, unless we withdraw its labels."""
     have = node.node.metadata.labels
-    untolerated = taints.untolerated(node.node, module.spec.pod_tolerations)
-    return (
-        labels.plugin_target(*module.key, "dra") in have
-        and not any(map(taints.evicts_plugins, untolerated))
-        and any(
-            pods.role_of(each.metadata) == "dra"
-            and not each.metadata.deleting
-            and pods.runs_on(each, have)
-            for each in module.daemon_sets
-        )
-    )
+    tolerations = (node.assignment or node.wanted or module.spec).tolerations
+    if any(map(taints.evicts_plugins, taints.untolerated(node.node, tolerations))):
+        return None
+    roles = [role for role in names.ROLES if labels.plugin_target(*module.key, role) in have]
+    for each in module.daemon_sets if roles else ():
+        if not each.metadata.deleting and pods.runs_on(each, have):
+            return slot_of(each)
+    # A DaemonSet that has gone is made again, unless the node is simply moving to another.
+    had_plugin = roles and (labels.ready(*module.key) in have or not service.has_loader)
+    if had_plugin and not service.plugin_wanted:
+        slot = Slot(roles[0], have.get(labels.version_schedule_pod(*module.key), ""))
+        return slot if restorable(module, slot) else None
+    return None

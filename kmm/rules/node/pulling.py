@@ -44,7 +44,7 @@ def plan_pull(
         # During an upgrade the Pod also proves that the rollback's image is there.
         if puller and not pull.images and not node.upgrade:
             why = "its images are no longer waited for"
-            return PodPlan(stop(puller.pod, StopMode.DELETE, why, finished=puller.pod.finished))
+            return PodPlan(stop(puller.pod, StopMode.DELETE, why, finished=puller.over))
         return PodPlan()
 
     missing = next(each for each in pull.images if not (puller and puller.has_pulled(each.image)))
@@ -59,9 +59,7 @@ def plan_pull(
     covered = {each.image for each in pull.images} <= set(puller.request.images.values())
     if corrected or not covered or unbuilt_entry(module, node, pull.entry):
         why = "the node needs other images now"
-        return PodPlan(
-            stop(puller.pod, StopMode.DELETE, why, finished=puller.pod.finished), waiting
-        )
+        return PodPlan(stop(puller.pod, StopMode.DELETE, why, finished=puller.over), waiting)
     steps = stop(puller.pod, StopMode.RETRY, "it failed for good") if puller.pod.finished else ()
     if failure := failure or (puller.pod.finished and pods.failure_message(puller.pod)) or "":
         return PodPlan(steps, Reason(State.PULL_FAILED, failure))

@@ -14,7 +14,15 @@ from kmm.rules.images.pipeline import is_settled
 from kmm.rules.module.resolved import ResolvedModule
 from kmm.rules.module.revisions import loads_alike, same_driver
 from kmm.rules.node import kernel_state
-from kmm.rules.node.model import ModuleOnNode, Selection, StartWorker, Step, StopMode, StopPod
+from kmm.rules.node.model import (
+    ModuleOnNode,
+    Selection,
+    StartWorker,
+    Step,
+    StopMode,
+    StopPod,
+    name_users,
+)
 from kmm.rules.node.transition import Cause, Load, Reboot, Transition, Unload
 from kmm.rules.pods import Action, Worker
 from kmm.rules.states import PLUGIN_STOPPING, Reason, State, node_down, node_pressure
@@ -68,7 +76,7 @@ def plan_worker(
         _before_load(module, node, job.entry, selection.blocking) if job.action == "Load" else None
     )
     if disturbs and not wait:
-        wait = _wait_for_users(node, job.action, plugin_may_run=plugin_may_run)
+        wait = _wait_for_users(module, node, job.action, plugin_may_run=plugin_may_run)
     if wait := wait or node_down(node.node):
         return PodPlan((), wait, needs_live_read=wait.state is State.WAITING_FOR_HOLDERS)
     return PodPlan((job,), _working(job.action, job.entry), needs_live_read=disturbs)
@@ -133,8 +141,7 @@ def _job(
 
 def _awaits_new_version(module: ResolvedModule, loaded: Entry) -> bool:
     """An upgrade by the version label may begin with the label's removal."""
-    by_label = module.policy.strategy == "Manual" and bool(module.spec.version)
-    return by_label and module.spec.version != loaded.version
+    return module.follows_version_label and module.spec.version != loaded.version
 
 
 def _supervise(
@@ -202,12 +209,15 @@ def _before_load(
     return obstacle(module, node, entry, blocking)
 
 
-def _wait_for_users(node: ModuleOnNode, action: Action, *, plugin_may_run: bool) -> Reason | None:
+def _wait_for_users(
+    module: ResolvedModule, node: ModuleOnNode, action: Action, *, plugin_may_run: bool
+) -> Reason | None:
     """Name whoever still depends on what is in the kernel."""
     if node.plugins or plugin_may_run:
         return node_down(node.node) or PLUGIN_STOPPING
-    if running := [each.pod for each in node.claim_users if each.running]:
-        return Reason(State.WAITING_FOR_HOLDERS, join_first(running))
+    counted = (each for each in node.users if each.certain or not module.follows_version_label)
+    if running := [each for each in counted if each.running]:
+        return Reason(State.WAITING_FOR_HOLDERS, name_users(running))
     if action == "Unload" and node.dependents:
         return Reason(State.WAITING_FOR_DEPENDENTS, join_first(node.dependents))
     return None

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Set
 from dataclasses import dataclass, field
-from datetime import datetime
+from dataclasses import replace as with_fields
+from datetime import datetime, timedelta
 from heapq import heapify, heappop, merge
 from itertools import takewhile
 from typing import NamedTuple
@@ -23,6 +24,8 @@ from kmm.rules.text import truncate
 
 MAX_AT_ONCE = 100
 """Whatever maxUnavailable says, so that the Module's status stays small."""
+PATIENCE = timedelta(seconds=30)
+"""How long a drain may be blocked before its node makes way for one whose Pods can be evicted."""
 LARGE = 20
 """A rollout with more nodes than this at once sums up more of what it reports."""
 
@@ -49,6 +52,8 @@ class InFlight(NamedTuple):
     up: bool = True
     down_with_new_load: bool = False
     """It is down, its new load had begun, and nothing has marked it for removal."""
+    blocked_since: datetime | None = None
+    """It has only been drained so far, and waits for a Pod that is not on its way out."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +66,8 @@ class RolloutNodes:
     """The nodes that have this Module's upgrade taint, or are just getting it."""
     deferred: Mapping[str, datetime] = field(default_factory=dict)
     """The nodes that have had a turn in vain, with when they may have another."""
+    yielded: Mapping[str, datetime] = field(default_factory=dict)
+    """Those that made way for others, with when they may ask another to do the same."""
     pending: PendingNodes = field(default_factory=PendingNodes)
     awaiting_boot: bool = False
     """Some node needs a canary's proof, and can only move when it boots."""
@@ -90,6 +97,56 @@ def admit(
     now: datetime,
 ) -> Rollout:
     """Fill in the nodes that are upgrading, and those that may begin."""
+    listed = _fill(module, rollout, nodes, window_open, now)
+    for name in _yielding(module, rollout, nodes, listed, window_open, now):
+        listed[name] = replace(listed[name], phase="Done", waiting_for="it yields its place")
+    # A node that has booted waits for this answer without its driver, so a refusal must end that.
+    is_refused = any(each.has_booted for each in nodes.pending.kinds())
+    is_moving = window_open and not (module.paused or rollout.failure)
+    return replace(
+        rollout,
+        nodes=tuple(sorted(listed.values(), key=lambda each: each.node)[:MAX_AT_ONCE]),
+        canary=_overtaken_canary(module, rollout, nodes),
+        needs_canary=is_moving
+        and nodes.awaiting_boot
+        and not (listed or nodes.tainted or is_refused),
+    )
+
+
+def _yielding(
+    module: ResolvedModule,
+    rollout: Rollout,
+    nodes: RolloutNodes,
+    listed: Collection[str],
+    window_open: bool,
+    now: datetime,
+) -> list[str]:
+    """Name the nodes whose blocked drains keep out a node that would get further."""
+    blocked = {n: each.blocked_since for n, each in nodes.in_flight.items() if each.blocked_since}
+    if not blocked:
+        return []
+    may_evict = module.drain == "Evict" and now >= min(blocked.values()) + PATIENCE
+    hopeful = {
+        name: each
+        for name, each in nodes.pending.items()
+        if name not in blocked and nodes.yielded.get(name, now) <= now
+        if name not in nodes.busy or may_evict
+    }
+    without_them = with_fields(
+        nodes,
+        in_flight={name: each for name, each in nodes.in_flight.items() if name not in blocked},
+        tainted=[name for name in nodes.tainted if name not in blocked],
+        pending=PendingNodes(hopeful),
+    )
+    kept_out = _fill(module, rollout, without_them, window_open, now).keys() - listed
+    zones = {nodes.pending[name].zone for name in kept_out}
+    has_other_zone = zones - {nodes.in_flight[name].zone for name in blocked}
+    return sorted(blocked)[: None if has_other_zone else len(kept_out)]
+
+
+def _fill(
+    module: ResolvedModule, rollout: Rollout, nodes: RolloutNodes, window_open: bool, now: datetime
+) -> dict[str, Upgrade]:
     budget = max_unavailable(module.policy, nodes.total)
     listed = {each.node: each for each in _under_way(module, rollout, nodes, budget)}
     taken = {*listed, *nodes.tainted}
@@ -130,13 +187,7 @@ def admit(
             others[key].add(name)
         if len(listed) >= budget:
             break
-    is_moving = window_open and not (module.paused or rollout.failure)
-    return replace(
-        rollout,
-        nodes=tuple(sorted(listed.values(), key=lambda each: each.node)[:MAX_AT_ONCE]),
-        canary=_overtaken_canary(module, rollout, nodes),
-        needs_canary=is_moving and nodes.awaiting_boot and not taken,
-    )
+    return listed
 
 
 def is_canary(module: ResolvedModule, node: InFlight) -> bool:
@@ -182,7 +233,7 @@ def queue(
     admitted = {each.node for each in rollout.nodes if each.phase == "Pulling"}
 
     def rank(name: str) -> tuple[Urgency, bool, bool, float, Urgency, str, bool, str]:
-        pending, retry_at = nodes.pending[name], nodes.deferred.get(name)
+        pending, retry_at = nodes.pending[name], nodes.deferred.get(name) or nodes.yielded.get(name)
         return (
             min(pending.urgency, Urgency.BROKEN),
             pending.urgency is Urgency.POOR_WITNESS,
@@ -196,7 +247,9 @@ def queue(
         )
 
     unavailable = (each.unavailable for each in nodes.budgets.values())
-    involved = admitted.union(nodes.in_flight, nodes.deferred, nodes.tainted, *unavailable)
+    involved = admitted.union(
+        nodes.in_flight, nodes.deferred, nodes.yielded, nodes.tainted, *unavailable
+    )
     first = sorted((name for name in involved if name in nodes.pending), key=rank)
     batches = (_idle_first(names - involved, nodes.busy) for names in nodes.pending.batches())
     ranked = merge(first, *(takewhile(may_join, each) for each in batches), key=rank)

@@ -25,6 +25,8 @@ def adopt(module: ResolvedModule, node: ModuleOnNode) -> Assignment | None:
     """Return the node's assignment, rebuilt if it is missing or the node runs something else."""
     stored, loaded = node.assignment, kernel_state.loaded_now(node)
     labelled = module.plugin_sets.selected_by(node.node.metadata.labels)
+    if stored and kernel_state.rebooted(node):
+        labelled = None  # The labels of an earlier boot say nothing of what runs now.
     if stored and (stored.reloading or _agrees(stored.revision, loaded, labelled)):
         return stored
     had = loaded or (None if stored else node.wanted or node.recorded)

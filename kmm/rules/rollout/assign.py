@@ -5,6 +5,7 @@ Under a rollout, no check replaces a driver that works: only the node's own upgr
 """
 
 from collections.abc import Callable
+from datetime import datetime
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -45,6 +46,8 @@ class Case(Struct, frozen=True):
 
     def give(self, revision: NodeRevision, origin: Origin) -> Decision:
         own = self.own or Assignment(revision, origin)
+        if _follows_in_place(self, revision):
+            revision = self.spec
         if same_revision(own.revision, revision) and own.origin is not Origin.ADOPTED:
             return Decision(replace(own, revision=revision))
         return Decision(replace(own, revision=revision, origin=origin, tried=""))
@@ -92,7 +95,7 @@ def waits_for_its_version_label(case: Case) -> Decision | None:
     module, node, own = case.module, case.node, case.own
     have, label = node.node.metadata.labels, labels.version_module(*module.key)
     asked, version = have.get(label), module.spec.version
-    if not (version and module.policy.strategy == "Manual") or asked == version:
+    if not module.follows_version_label or asked == version:
         return None
     if not asked:
         unset = f"the label {label} is not set to {version}"
@@ -121,6 +124,18 @@ def has_no_mapping(case: Case) -> Decision | None:
     )
 
 
+def would_lose_its_plugin(case: Case) -> Decision | None:
+    """Dropping the plugin from the spec is a removal, which a pause and a user's limit hold."""
+    if not (case.own and case.own.revision.id.plugin) or case.spec.id.plugin:
+        return None
+    cause = "the spec no longer has its plugin"
+    held = hold_removal(case.module, case.node, cause, by_edit=True, only_if_limited=True)
+    if held:
+        return case.keep(held)
+    keeps_driver = _has_the_specs_driver(case, case.own.revision) and not case.module.stopped
+    return case.give(case.spec, Origin.SPEC) if keeps_driver and not case.own.upgrade else None
+
+
 def is_moved_by_its_administrator(case: Case) -> Decision | None:
     """Under Manual and OnReboot there is no canary."""
     return None if case.module.rolling else case.give(case.spec, Origin.SPEC)
@@ -141,30 +156,54 @@ def is_new_to_its_group(case: Case) -> Decision | None:
         return None
     if own and own.upgrade:
         return None
-    if safe := case.module.ledger_to_go_by.safe(case.group):
-        return case.give(safe, Origin.LEDGER)
-    if _has_never_served(case.module):
-        return case.give(case.spec, Origin.SPEC)
+    ledger = case.module.ledger_to_go_by
+    safe = ledger.safe(case.group)
+    first = safe or (case.spec if _has_never_served(case.module) else None)
+    if first and (case.has_new_kernel or not _costs_an_in_tree_driver(case, first)):
+        return case.give(first, Origin.LEDGER if safe else Origin.SPEC)
     return case.give(NOTHING, Origin.LEDGER) if own else Decision()
 
 
 def has_nothing_to_lose(case: Case) -> Decision | None:
     """A node that does not serve need not wait for its turn to get what is known to work."""
     module, node, own = case.module, case.node, case.own
-    if own is None or own.upgrade or module.paused:
+    if own is None or own.upgrade:
+        return None
+    if own.before_boot and _cannot_load(node):
+        back = replace(own, revision=own.before_boot, origin=Origin.ROLLBACK, before_boot=None)
+        return Decision(replace(back, boot_id=node.node.status.node_info.boot_id))
+    if module.paused:
         return None
     if module.rollout and _has_never_served(module):
         needs_unload = case.is_loaded and not same_driver(own.revision, case.spec)
-        serves = any(pod.ready for pod in node.plugins)
+        serves = any(pod.ready for pod in node.plugins) or _costs_an_in_tree_driver(case, case.spec)
         return None if needs_unload or serves else case.give(case.spec, Origin.SPEC)
     ledger, safe = module.ledger_to_go_by, module.ledger_to_go_by.safe(case.group)
-    loader = node.worker if node.worker and node.worker.action == "Load" else None
-    cannot_load = loader and pods.failure_message(loader.pod)
-    is_discredited = ledger.has_failed(case.group, own.revision) and own.tried != "Passed"
-    is_free = cannot_load or is_discredited or (_has_just_booted(case) and node.moves_at_boot)
-    if safe and is_free and not case.is_loaded and not kernel_state.lacks_record(node, module.key):
-        is_better = cannot_load or is_discredited or same_revision(safe, case.spec)
-        return case.give(safe, Origin.LEDGER) if is_better else None
+    if safe is None or case.is_loaded or kernel_state.lacks_record(node, module.key):
+        return None
+    has_failed = ledger.has_failed(case.group, own.revision) and own.tried != "Passed"
+    is_a_guess = own.origin is Origin.ADOPTED and not ledger.has_passed(case.group, own.revision)
+    # It has just come back from this one, which did not load.
+    has_tried_it = own.origin is Origin.ROLLBACK and same_revision(safe, case.spec)
+    is_free = (_cannot_load(node) and not has_tried_it) or has_failed or is_a_guess
+    # Going back to the same kernel module only for a plugin that was dropped mends nothing.
+    is_futile = safe.id.plugin and not case.spec.id.plugin and _has_the_specs_driver(case, safe)
+    may_take_it = is_free and not (is_futile or _costs_an_in_tree_driver(case, safe))
+    return case.give(safe, Origin.LEDGER) if may_take_it else None
+
+
+def moves_at_its_boot(case: Case) -> Decision | None:
+    """A node that a rollout cannot reload takes at its boot what its turn would have brought."""
+    module, own = case.module, case.own
+    if own is None or own.upgrade or not (case.node.moves_at_boot and _has_just_booted(case)):
+        return None
+    safe, rollout = module.ledger_to_go_by.safe(case.group), module.rollout
+    if safe is None or rollout is None or same_revision(safe, own.revision):
+        return None
+    is_next = same_revision(safe, case.spec) and not (module.paused or module.stopped)
+    if is_next or (rollout.aborted and same_revision(own.revision, case.spec)):
+        moved = replace(own, revision=safe, origin=Origin.LEDGER, tried="")
+        return Decision(replace(moved, before_boot=own.revision))
     return None
 
 
@@ -172,6 +211,18 @@ def runs_the_spec(case: Case) -> Decision | None:
     """An edit that changes nothing for this node needs no turn."""
     runs = case.own.revision if case.own else NOTHING
     return case.give(case.spec, Origin.SPEC) if same_revision(runs, case.spec) else None
+
+
+def has_its_plugin_updated_in_place(case: Case) -> Decision | None:
+    """Unless the strategy is Rolling, an edit of the plugin alone is left to its DaemonSet."""
+    module, runs, sets = case.module, (case.own or Assignment()).revision, case.module.plugin_sets
+    if module.rolls_plugin or not _has_the_specs_driver(case, runs) or case.node.upgrade:
+        return None
+    if _follows_in_place(case, runs):
+        return case.give(case.spec, Origin.SPEC)
+    # Until the spec's plugin has a DaemonSet, it is open whether that will be the node's own.
+    is_open = not (sets.running(case.spec.id.plugin) or module.paused)
+    return case.keep(Reason(State.STARTING_PLUGIN, "its DaemonSet is updated")) if is_open else None
 
 
 def waits_for_its_turn(case: Case) -> Decision | None:
@@ -186,11 +237,14 @@ CHECKS: tuple[Callable[[Case], Decision | None], ...] = (
     has_another_owner,
     waits_for_its_version_label,
     has_no_mapping,
+    would_lose_its_plugin,
     is_moved_by_its_administrator,
     has_opted_out,
     is_new_to_its_group,
     has_nothing_to_lose,
+    moves_at_its_boot,
     runs_the_spec,
+    has_its_plugin_updated_in_place,
     waits_for_its_turn,
 )
 
@@ -216,7 +270,8 @@ def _gather(module: ResolvedModule, node: ModuleOnNode) -> Case:
     if own:
         # Nothing that an upgrade knows of its goal or its way back holds on another kernel.
         revision = module.for_kernel_of(node.node, own.revision)
-        own = replace(own, revision=revision, upgrade=None if has_new_kernel else upgrade)
+        own = replace(own, revision=revision, upgrade=upgrade)
+        own = replace(own, upgrade=None, before_boot=None) if has_new_kernel else own
     selection, spec = select(module, node, own), module.current(node.node)
     return Case(module, node, selection, group_of(node.node), spec, own, has_new_kernel)
 
@@ -227,13 +282,67 @@ def _kept_current(case: Case, assignment: Assignment) -> Assignment:
     if module.frozen:
         return assignment
     if case.is_loaded:
-        assignment = replace(assignment, boot_id=node.node.status.node_info.boot_id)
+        boot_id = node.node.status.node_info.boot_id
+        assignment = replace(assignment, boot_id=boot_id, before_boot=None)
     if node.devices.offered < node.devices.best:
         assignment = replace(assignment, best_devices=node.devices.best)
+    if same_revision(assignment.revision, case.spec) and assignment.upgrade is None:
+        assignment = replace(assignment, resource_names=module.policy.resource_names)
+    if _may_learn_resources(case, assignment):
+        assignment = replace(assignment, other_resources=node.node.extended_resources)
     if case.selection.held:
         return assignment
     tolerations = module.spec.pod_tolerations
     return replace(assignment, selector_hash=module.selector_hash, tolerations=tolerations)
+
+
+def _may_learn_resources(case: Case, assignment: Assignment) -> bool:
+    """What the node offers while no device plugin of ours can run there is somebody else's."""
+    module, node, plugin = case.module, case.node, assignment.revision.id.plugin
+    if plugin is None or plugin.role != "device-plugin" or module.policy.resource_names:
+        return False
+    label = labels.plugin_target(*module.key, plugin.role)
+    if assignment.revision.has_loader:
+        label = labels.ready(*module.key)
+    has_started = node.plugins or label in node.node.metadata.labels
+    is_first = node.assignment is None or node.assignment.revision.id.plugin is None
+    return not has_started and (is_first or (assignment.reloading and not module.resource_names))
+
+
+def _has_the_specs_driver(case: Case, revision: NodeRevision) -> bool:
+    return same_driver(revision, case.spec) and revision.has_loader == case.spec.has_loader
+
+
+def _follows_in_place(case: Case, revision: NodeRevision) -> bool:
+    """Whether the spec's plugin takes the place of the revision's without a turn."""
+    module, old, new = case.module, revision.id.plugin, case.spec.id.plugin
+    if module.rolls_plugin or module.stopped or not _has_the_specs_driver(case, revision):
+        return False
+    if old and new and old.role == new.role:
+        return module.plugin_sets.running(old) is None
+    return not module.paused
+
+
+def _cannot_load(node: ModuleOnNode) -> bool:
+    """Whether a loader of the node's own revision is failing."""
+    worker, own = node.worker, node.assignment
+    if worker is None or worker.action != "Load" or not pods.failure_message(worker.pod):
+        return False
+    return own is None or same_driver(worker.entry, own.revision)
+
+
+def _costs_an_in_tree_driver(case: Case, revision: NodeRevision) -> bool:
+    """A node may be serving with a driver of its kernel's own, unless it has only just joined."""
+    had = case.own.revision.config if case.own else None
+    removed = set(revision.config.in_tree if revision.config else ()) - set(
+        had.in_tree if had else ()
+    )
+    finding, joined = (
+        case.module.ledger.latest(case.group, revision),
+        case.node.node.metadata.creation_timestamp,
+    )
+    is_newer = finding and finding.passed and joined and datetime.fromisoformat(joined) > finding.at
+    return bool(removed) and not is_newer
 
 
 def _has_never_served(module: ResolvedModule) -> bool:

@@ -1,58 +1,49 @@
 """Who must leave a node before its upgrade, and who of them may be evicted."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from datetime import datetime
 from typing import NamedTuple
 
 from informers.resource import Key
 from kmm import labels
 from kmm.api.core import Pod
+from kmm.rules.node.model import UNCERTAIN, DeviceUser
+from kmm.rules.rollout.users import Workload
 from kmm.rules.text import join_first, truncate
 
-
-@dataclass(frozen=True, slots=True)
-class Workload:
-    """A Pod on the node that has not finished, with the devices that it uses."""
-
-    pod: Pod
-    resources: frozenset[str] = frozenset()
-    """The extended resources that it requests."""
-    dra_drivers: frozenset[str] = frozenset()
-    """The drivers whose devices are allocated to it."""
+STOPPING = "stopping"
 
 
 class DrainScope(NamedTuple):
-    """Whose users an upgrade needs gone: its Module's, and those of the Modules it interrupts."""
+    """Whom an upgrade needs gone: its Module's users, and those of the Modules it interrupts."""
 
-    resources: set[str]
-    dra_drivers: set[str]
-    whole_node: bool
+    users: Mapping[Key, DeviceUser] = {}
+    whole_node: bool = False
     """The node will be rebooted."""
-    evict: bool
+    evict: bool = False
 
 
 class Drain(NamedTuple):
     evictions: tuple[Pod, ...] = ()
     waiting_for: str = ""
     """Who is still there, and why. Empty once the node is drained."""
+    blocked: bool = False
+    """Some Pod is not on its way out."""
 
 
 def users(workloads: Iterable[Workload], scope: DrainScope) -> list[Pod]:
-    return [
-        each.pod
-        for each in workloads
-        if each.resources & scope.resources
-        or each.dra_drivers & scope.dra_drivers
-        or (scope.whole_node and not _stays_for_reboot(each.pod))
-    ]
+    pods = (each.pod for each in workloads)
+    return [p for p in pods if p.metadata.key in scope.users or _leaves_for_reboot(p, scope)]
 
 
 def why_not_evict(pod: Pod, scope: DrainScope, tainted_at: datetime | None) -> str:
     """Say why a user is only waited for. Only a Pod that something will replace is evicted."""
     owner, created = pod.metadata.controller, pod.metadata.creation_timestamp
     if pod.metadata.deleting or labels.HEALTH_CHECK in pod.metadata.labels:
-        return "stopping"
+        return STOPPING
+    user = scope.users.get(pod.metadata.key)
+    if user and not user.certain and not _leaves_for_reboot(pod, scope):
+        return UNCERTAIN
     if not scope.evict:
         return "still running"
     if owner is None or owner.kind == "Node":
@@ -76,14 +67,13 @@ def plan_drain(
             continue
         if not why:
             evictions.append(pod)
-        waits.setdefault(why or "stopping", []).append(pod.metadata.key)
+        waits.setdefault(why or STOPPING, []).append(pod.metadata.key)
     causes = (f"{join_first(names)} ({why})" for why, names in sorted(waits.items()))
-    return Drain(tuple(evictions), truncate("; ".join(causes)))
+    return Drain(tuple(evictions), truncate("; ".join(causes)), bool(waits.keys() - {STOPPING}))
 
 
-def _stays_for_reboot(pod: Pod) -> bool:
-    """Such a Pod comes back after the boot. It cannot move or, like the manager, may not."""
-    if labels.SKIP_DRAIN in pod.metadata.annotations:
-        return True
+def _leaves_for_reboot(pod: Pod, scope: DrainScope) -> bool:
+    """The others come back after the boot. They cannot move or, like the manager, may not."""
     owner = pod.metadata.controller
-    return owner is not None and owner.kind in ("DaemonSet", "Node", "NodeModulesConfig")
+    is_bound = owner is not None and owner.kind in ("DaemonSet", "Node", "NodeModulesConfig")
+    return scope.whole_node and not is_bound and labels.SKIP_DRAIN not in pod.metadata.annotations

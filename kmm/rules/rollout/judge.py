@@ -1,5 +1,6 @@
 """What a reloaded node says of the revision that it was given. A verdict needs evidence."""
 
+import sys
 from datetime import datetime, timedelta
 
 from msgspec import Struct
@@ -38,11 +39,20 @@ class UpgradingNode(Struct, frozen=True):
     taint_holder: Key | None = None
     users: str = ""
     """Who still uses the devices, and why."""
+    blocked: bool = False
+    """Some user is not on its way out."""
+    is_free: bool = False
+    """Its Pods were read just now, and a drain would wait for none."""
     evictions_due: bool = False
     devices: int | None = None
     """How many it offers, if there is a way to count them."""
     best_devices: int = 0
     """How many it would offer if it were well."""
+    enough_devices: int = sys.maxsize
+    resources: tuple[tuple[str, int], ...] = ()
+    """How much it offers of each extended resource that may be the device plugin's."""
+    best_resources: tuple[tuple[str, int], ...] = ()
+    """The most that it has offered of each."""
     unobserved: str = ""
     """Why its Pods or its devices could not be read."""
     serving_dependents: tuple[Key, ...] = ()
@@ -65,7 +75,7 @@ def judge(
     if (enough := verified_at(module, upgrade)) is not None:
         if now < enough:
             return None
-        best = upgrade.before.best_devices
+        best = min(upgrade.before.best_devices, node.enough_devices)
         if node.devices is not None and node.devices < best:
             why = f"it offers {node.devices} of {best} devices, as before, which proves nothing"
             return no_verdict(module, assignment, why, now)
@@ -101,8 +111,15 @@ def shortfall(upgrade: NodeUpgrade, node: UpgradingNode) -> str:
         return "the node is not ready"
     if not node.plan.healthy:
         return node.users or node.dependent_stuck or str(node.plan.reason)
-    if node.devices is not None and node.devices < upgrade.before.devices:
+    if node.devices is not None and node.devices < min(upgrade.before.devices, node.enough_devices):
         return f"it offers {node.devices} of the {upgrade.before.devices} devices that it had"
+    offered, had = dict(node.resources), dict(upgrade.before.resources)
+    for name, amount in had.items():
+        # A new plugin may offer the same devices under another of its vendor's names.
+        vendor = name.partition("/")[0] + "/"
+        renamed = (n for new, n in offered.items() if new not in had and new.startswith(vendor))
+        if (left := offered.get(name) or sum(renamed)) < min(amount, node.enough_devices):
+            return f"it offers {left} of the {amount} {name} that it had"
     return node.dependent_down
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from datetime import datetime
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from informers.resource import Key
 from kmm import labels
@@ -12,12 +13,12 @@ from kmm.api.dra import ResourceSlice, published
 from kmm.rules import taints
 from kmm.rules.module.ledger import group_of
 from kmm.rules.module.revisions import same_driver
-from kmm.rules.node.assignment import Assignment, Draining, Purpose, Reloading, Verifying
+from kmm.rules.node.assignment import Assignment, Draining, NoVerdict, Purpose, Reloading, Verifying
 from kmm.rules.rollout import drain, health_check, phases, turns
 from kmm.rules.rollout.drain import Drain, DrainScope
 from kmm.rules.rollout.health_check import Check
 from kmm.rules.rollout.judge import UpgradingNode
-from kmm.rules.rollout.phases import Progress
+from kmm.rules.rollout.phases import Advance
 from kmm.rules.rollout.snapshot import NodeSnapshot
 from kmm.rules.states import State
 
@@ -40,12 +41,14 @@ class Readings(Struct, frozen=True):
 
 class UpgradeStep(Struct, frozen=True):
     before: Assignment
-    progress: Progress
+    progress: Advance
     evictions: tuple[Pod, ...] = ()
     check_to_start: str = ""
     """The name of the health check's Pod, if that is to be made now."""
     spent_checks: tuple[Pod, ...] = ()
     check: Check = Check()
+    blocked: bool = False
+    """Its drain waits for a Pod that is not on its way out."""
     polls: bool = False
     """It waits for something that no watch reports."""
 
@@ -69,6 +72,13 @@ def is_draining(snapshot: NodeSnapshot, key: Key) -> bool:
     return isinstance(upgrade.phase, Draining) or snapshot.plan(key).state in _STILL_IN_USE
 
 
+def may_be_free(snapshot: NodeSnapshot, key: Key) -> bool:
+    """Whether the node has yielded its place to others, and the caches know of no user on it."""
+    view = snapshot.view(key)
+    verdict = view.assignment.verdict if view.assignment else None
+    return isinstance(verdict, NoVerdict) and verdict.yielded and not view.blocking_upgrade
+
+
 def needs_slices(snapshot: NodeSnapshot, key: Key) -> bool:
     upgrade, plan = snapshot.view(key).upgrade, snapshot.plan(key)
     if upgrade is None or not snapshot.dra_drivers(key):
@@ -77,21 +87,31 @@ def needs_slices(snapshot: NodeSnapshot, key: Key) -> bool:
 
 
 def drain_scope(snapshot: NodeSnapshot, key: Key) -> DrainScope:
-    reloads = _reloads_kernel_module(snapshot, key)
+    module, plan, view = snapshot.resolve(key), snapshot.plan(key), snapshot.view(key)
+    next_step = view.upgrade or plan.turn
+    goal = next_step.goal if next_step else module.current(snapshot.node)
+    is_in_the_way = plan.state is State.WAITING_FOR_HOLDERS and view.reloading
+    if not (
+        is_in_the_way
+        or turns.disturbs_users(module, replace(view, assignment=plan.decision.assignment), goal)
+    ):
+        return DrainScope()
+    reloads = plan.loaded is not None and not same_driver(plan.loaded, goal)
     affected = [key, *(snapshot.affected_by(key) if reloads else ())]
-    policies = [snapshot.resolve(each).policy for each in affected]
+    # Users that lose their devices for good have nowhere to go, so a removal evicts nobody.
+    is_removal = goal.is_empty or (goal.id.plugin is None and bool(view.plugins))
+    is_refused = any(snapshot.resolve(each).policy.drain == "Wait" for each in affected)
     return DrainScope(
-        resources={name for policy in policies for name in policy.resource_names},
-        dra_drivers={driver for each in affected for driver in snapshot.dra_drivers(each)},
-        whole_node=reloads and policies[0].reload == "Reboot",
-        evict=all(policy.drain == "Evict" for policy in policies),
+        users={user.pod: user for user in snapshot.holders(affected)},
+        whole_node=reloads and module.policy.reload == "Reboot",
+        evict=module.drain == "Evict" and not (is_removal or is_refused),
     )
 
 
 def evictable(snapshot: NodeSnapshot, key: Key) -> list[Pod]:
     """Return the Pods that a drain would evict, if their disruption budgets allow."""
     scope, since = drain_scope(snapshot, key), _closed_since(snapshot, key)
-    users = drain.users(snapshot.workloads or (), scope)
+    users = drain.users(snapshot.workloads, scope)
     return [pod for pod in users if not drain.why_not_evict(pod, scope, since)]
 
 
@@ -106,6 +126,7 @@ def plan_upgrade(
     check_name = _check_name(snapshot, key, before)
     check = health_check.result_of(checks.get(check_name)) if check_name else Check()
     dependents = before.upgrade.before.dependents if before.upgrade else ()
+    in_doubt = {name: snapshot.count([name]) for name in snapshot.resources(key).in_doubt()}
     seen = UpgradingNode(
         name=node.metadata.name,
         plan=plan,
@@ -114,9 +135,15 @@ def plan_upgrade(
         marked_for_removal=turns.is_marked_for_removal(node),
         taint_holder=taints.upgraded_by(node),
         users=users.waiting_for,
+        blocked=users.blocked,
+        is_free=snapshot.is_live
+        and not drain.users(snapshot.workloads, drain_scope(snapshot, key)),
         evictions_due=bool(users.evictions),
         devices=_count_devices(snapshot, key, readings),
         best_devices=_best_devices(snapshot, key, readings),
+        enough_devices=snapshot.view(key).devices.enough,
+        resources=tuple((name, each.offered) for name, each in in_doubt.items() if each.offered),
+        best_resources=tuple((name, each.best) for name, each in in_doubt.items() if each.best),
         unobserved=readings.error,
         serving_dependents=tuple(k for k in snapshot.affected_by(key) if snapshot.plan(k).healthy),
         dependent_down=_dependent_down(snapshot, dependents),
@@ -139,6 +166,7 @@ def plan_upgrade(
         check_to_start=check_name if checking and check_name not in checks else "",
         spent_checks=tuple({pod.metadata.uid: pod for pod in (*spent, *rejected)}.values()),
         check=check,
+        blocked=users.blocked,
         polls=bool(draining or readings.error or counts_devices),
     )
 
@@ -155,12 +183,6 @@ def stale_slices(snapshot: NodeSnapshot, key: Key, readings: Readings) -> list[R
     return [each for each in readings.slices or () if each.spec.driver in drivers]
 
 
-def _reloads_kernel_module(snapshot: NodeSnapshot, key: Key) -> bool:
-    plan, upgrade = snapshot.plan(key), snapshot.view(key).upgrade
-    goal = upgrade.goal if upgrade else snapshot.resolve(key).current(snapshot.node)
-    return plan.loaded is not None and not same_driver(plan.loaded, goal)
-
-
 def _closed_since(snapshot: NodeSnapshot, key: Key) -> datetime | None:
     """Return the time after which a new Pod must have come despite the taint."""
     upgrade = snapshot.view(key).upgrade
@@ -171,7 +193,7 @@ def _closed_since(snapshot: NodeSnapshot, key: Key) -> datetime | None:
 
 
 def _plan_drain(snapshot: NodeSnapshot, key: Key, readings: Readings) -> Drain:
-    if snapshot.workloads is None:
+    if not snapshot.is_live:
         return Drain((), "its Pods have yet to be read")
     scope = drain_scope(snapshot, key)
     users = drain.users(snapshot.workloads, scope)
@@ -193,7 +215,7 @@ def _count_devices(snapshot: NodeSnapshot, key: Key, readings: Readings) -> int 
     driver = module.plugin_sets.dra_driver(plugin)
     if driver and readings.slices is not None:
         return len(published(each for each in readings.slices if each.spec.driver == driver))
-    is_countable = driver or (plugin and module.policy.resource_names)
+    is_countable = driver or (plugin and module.resource_names)
     return snapshot.view(key).devices.offered if is_countable else None
 
 
@@ -201,9 +223,10 @@ def _best_devices(snapshot: NodeSnapshot, key: Key, readings: Readings) -> int:
     """A count that the whole group has lost is no fault of this node's, but none at all is."""
     best, in_group = snapshot.view(key).devices.best, readings.best_in_group
     at_least = 1 if best or in_group else 0
-    # While a node is on trial, a group of one has no other node to go by.
+    # While a node is on trial or has just booted, its group may have no other node to go by.
     is_on_trial = snapshot.plan(key).turn and not snapshot.is_outdated(key)
-    return max(best if is_on_trial else min(best, in_group), at_least)
+    has_booted_alone = snapshot.plan(key).loaded is None and not in_group
+    return max(best if is_on_trial or has_booted_alone else min(best, in_group), at_least)
 
 
 def _dependent_down(snapshot: NodeSnapshot, dependents: Iterable[Key]) -> str:

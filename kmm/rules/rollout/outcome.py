@@ -11,7 +11,7 @@ from kmm.api.rollout import Failure, Rollout
 from kmm.rules.module.conditions import CANARIES_LOST
 from kmm.rules.module.ledger import Finding, Group, Stop
 from kmm.rules.module.resolved import ResolvedModule
-from kmm.rules.module.revisions import RevisionId, same_revision
+from kmm.rules.module.revisions import NodeRevision, RevisionId, same_revision
 from kmm.rules.node.assignment import Assignment, Failed, Passed
 
 MOST_LOST_CANARIES = 2
@@ -26,14 +26,17 @@ class Evidence:
     outdated: Set[Group] = frozenset()
     """The groups in which some node does not run the spec."""
     has_served: bool = False
+    lost: Mapping[tuple[Group, RevisionId], NodeRevision] = field(default_factory=dict)
+    """Of the revisions in `serving` whose spec is lost: what one of their nodes is assigned."""
 
 
 def is_news(module: ResolvedModule, finding: Finding, *, stopped: bool) -> bool:
     """Whether the ledger has yet to hear of it. A stopped rollout's spec is proven no further."""
     group, ledger = finding.group, module.ledger
-    revision = module.revision(finding.revision, group)
+    revision = finding.content or module.revision(finding.revision, group)
     known = ledger.latest(group, revision)
-    if finding.revision not in module.stored or (known and known.at >= finding.at):
+    has_a_page = finding.content or finding.revision in module.stored
+    if not has_a_page or (known and known.at >= finding.at):
         return False
     is_spec = same_revision(revision, module.revision(module.revision_id, group))
     return not (finding.passed and (ledger.is_proven(group, revision) or (stopped and is_spec)))
@@ -53,7 +56,8 @@ def new_findings(
     upgrading = any(each.upgrade for each in assignments.values())
     news = [each for each in findings if is_news(module, each, stopped=stopped)]
     shown = (
-        Finding(spec, group, True, now) for group, spec in _served(module, evidence, upgrading)
+        Finding(spec, group, True, now, content=evidence.lost.get((group, spec)))
+        for group, spec in _served(module, evidence, upgrading)
     )
     return news or [each for each in shown if is_news(module, each, stopped=stopped)]
 

@@ -31,6 +31,8 @@ class Pending(NamedTuple):
     """The other Modules that its upgrade takes out of service."""
     canary: bool = False
     """Its goal is unproven for its group."""
+    has_booted: bool = False
+    """It loads nothing until it is admitted or refused."""
 
 
 class PendingNodes(Mapping[str, Pending]):
@@ -54,6 +56,9 @@ class PendingNodes(Mapping[str, Pending]):
     def batches(self) -> Iterable[Set[str]]:
         """The nodes of a batch differ only in what they would go back to."""
         return self._batches.values()
+
+    def kinds(self) -> Iterable[Pending]:
+        return self._batches.keys()
 
     def file(self, name: str, pending: Pending | None) -> None:
         if before := self._by_name.pop(name, None):

@@ -38,6 +38,7 @@ TIME_TO_EVICT = timedelta(seconds=10)
 _NOT_ITS_FAULT = (
     State.WAITING_FOR_HOLDERS,
     State.WAITING_FOR_DEPENDENTS,
+    State.WAITING_FOR_DEPENDENCY,
     State.WAITING_FOR_IMAGE,
     State.TAINTED,
     State.NODE_PRESSURE,
@@ -45,7 +46,7 @@ _NOT_ITS_FAULT = (
 _BROKEN = (State.LOAD_FAILED, State.PLUGIN_FAILED, State.STARTING_PLUGIN)
 
 
-class Progress(NamedTuple):
+class Advance(NamedTuple):
     assignment: Assignment
     waiting_for: str = ""
     timer: datetime | None = None
@@ -56,7 +57,7 @@ class Progress(NamedTuple):
 
 def advance(
     module: ResolvedModule, assignment: Assignment, node: UpgradingNode, now: datetime
-) -> Progress:
+) -> Advance:
     """Take the node one phase on, if it is ready for that."""
     upgrade = assignment.upgrade
     if upgrade is None:
@@ -64,11 +65,11 @@ def advance(
     if assignment.can_be_released:
         return _drain_untouched(module, assignment, upgrade, node, now)
     if node.marked_for_removal and not node.up:
-        return Progress(replace(assignment, revision=upgrade.fallback, upgrade=None))
+        return Advance(replace(assignment, revision=upgrade.fallback, upgrade=None))
     if node.plan.state is State.WAITING_FOR_REBOOT:
         return _release(assignment)  # A dependent that never unloads has pinned the kernel module.
     if turned := _follow_orders(module, upgrade, node, now):
-        return Progress(_turn_round(assignment, turned, node), "the spec has changed or is aborted")
+        return Advance(_turn_round(assignment, turned, node), "the spec has changed or is aborted")
     match upgrade.phase:
         case Reloading(drained_for_reboot=False) if _reboots(module) and node.plan.leaving:
             return _enter(assignment, Draining(now), "a reboot needs the whole node drained")
@@ -93,18 +94,18 @@ def is_admitted(module: ResolvedModule, node: UpgradingNode) -> bool:
 
 def _begin(
     module: ResolvedModule, assignment: Assignment, node: UpgradingNode, now: datetime
-) -> Progress:
+) -> Advance:
     turn, retry_at = node.plan.turn, assignment.retry_at
     if turn is None or not is_admitted(module, node) or (retry_at and now < retry_at):
-        return Progress(assignment)
+        return Advance(assignment)
     if not node.plan.pulled:
-        return Progress(assignment, str(node.plan.reason))
+        return Advance(assignment, str(node.plan.reason))
     if node.taint_holder not in (None, module.key):
-        return Progress(assignment, f"the Module {node.taint_holder} is upgrading this node")
+        return Advance(assignment, f"the Module {node.taint_holder} is upgrading this node")
     is_verified = same_revision(assignment.revision, turn.goal)
     repairs = is_verified or turn.purpose is Purpose.TAKE_BACK
     if not repairs and not windows.schedule(module.policy.windows, now).is_open:
-        return Progress(assignment, "the window has closed")
+        return Advance(assignment, "the window has closed")
     # A node that has the unproven revision already may well be broken by it.
     best = node.best_devices
     before = (
@@ -114,12 +115,13 @@ def _begin(
         turn.purpose, turn.goal, turn.fallback, module.attempt, now, Draining(now), before
     )
     most = max(assignment.best_devices, node.devices or 0)
-    return Progress(replace(assignment, upgrade=upgrade, best_devices=most))
+    return Advance(replace(assignment, upgrade=upgrade, best_devices=most))
 
 
 def _baseline(node: UpgradingNode) -> Baseline:
     """A node that is still on its way up, say after a reboot, is taken to be as well as ever."""
-    plan, best, dependents = node.plan, node.best_devices, node.serving_dependents
+    plan, dependents = node.plan, node.serving_dependents
+    best = min(node.best_devices, node.enough_devices)
     if plan.healthy and node.devices is not None:
         return Baseline(
             node.devices < best, node.devices, max(node.devices, best), dependents, True
@@ -134,22 +136,36 @@ def _drain_untouched(
     upgrade: NodeUpgrade,
     node: UpgradingNode,
     now: datetime,
-) -> Progress:
+) -> Advance:
     """Until its reload begins, a node can still be released as it is."""
     turn = node.plan.turn
     if module.rollout is None:
-        return Progress(assignment, "the rollout has yet to see the latest spec")
+        return Advance(assignment, "the rollout has yet to see the latest spec")
     if not (turn and is_admitted(module, node) and same_revision(turn.goal, upgrade.goal)):
+        is_halted = (module.paused or module.stopped) and upgrade.purpose is Purpose.UPGRADE
+        if turn and node.blocked and not (is_halted or isinstance(assignment.verdict, Failed)):
+            why = f"it has yielded its place, and waits for {node.users}"
+            verdict = replace(judge.no_verdict(module, assignment, why, now), yielded=True)
+            return _release(replace(assignment, verdict=verdict))
         return _release(assignment)
     if not node.plan.pulled:
-        return Progress(assignment, str(node.plan.reason))
+        return Advance(assignment, str(node.plan.reason))
     old, before = upgrade.before, _baseline(node)
     # A node that has booted, or whose plugin restarts, has not broken for that.
     if node.unobserved or (before.broken > old.broken and not (old.serving and before.serving)):
         before = replace(old, serving=old.serving and node.plan.healthy)
+    if not module.policy.resource_names and _keeps_a_device_plugin(assignment, upgrade):
+        # What was learnt may be wrong or incomplete, so the node must get back all that it had.
+        had = node.resources if before.serving else () if before.broken else node.best_resources
+        before = replace(before, resources=had)
     upgrade = replace(upgrade, goal=turn.goal, attempt=module.attempt, before=before)
     assert isinstance(upgrade.phase, Draining)
     return _drain(module, replace(assignment, upgrade=upgrade), upgrade, upgrade.phase, node, now)
+
+
+def _keeps_a_device_plugin(assignment: Assignment, upgrade: NodeUpgrade) -> bool:
+    plugins = (each.id.plugin for each in (assignment.revision, upgrade.goal))
+    return all(each and each.role == "device-plugin" for each in plugins)
 
 
 def _drain(
@@ -159,10 +175,10 @@ def _drain(
     phase: Draining,
     node: UpgradingNode,
     now: datetime,
-) -> Progress:
+) -> Advance:
     if node.taint_holder != module.key:
         other = node.taint_holder and f"the Module {node.taint_holder} is upgrading this node"
-        return Progress(assignment, other or "")
+        return Advance(assignment, other or "")
     if not (blocker := node.unobserved or node.users):
         origin = Origin.UPGRADE if upgrade.purpose is Purpose.UPGRADE else Origin.ROLLBACK
         moved = replace(assignment, revision=upgrade.goal, origin=origin, tried="")
@@ -171,13 +187,13 @@ def _drain(
     # A node that has failed, or is half-way to another revision, cannot be released as it is.
     is_fit = assignment.can_be_released or (node.plan.healthy and not assignment.verdict)
     if timeout is None or not is_fit:
-        return Progress(assignment, blocker)
+        return Advance(assignment, blocker)
     limit = phase.tainted_at + timedelta(seconds=timeout) + TIME_TO_EVICT * node.evictions_due
     if now < limit:
-        return Progress(assignment, blocker, limit)
+        return Advance(assignment, blocker, limit)
     why = f"it did not drain in {timeout} s: {blocker}"
     verdict = NoVerdict(why, module.attempt, now + max(timedelta(seconds=timeout), LEAST_DEFERRAL))
-    return Progress(replace(assignment, upgrade=None, verdict=verdict), why, verdict=verdict)
+    return Advance(replace(assignment, upgrade=None, verdict=verdict), why, verdict=verdict)
 
 
 def _follow_orders(
@@ -208,17 +224,17 @@ def _verify(
     phase: Reloading,
     node: UpgradingNode,
     now: datetime,
-) -> Progress:
+) -> Advance:
     lacks = node.unobserved or judge.shortfall(upgrade, node)
     upgrade = replace(upgrade, phase=_next_phase(phase, node, lacks, now))
     assignment, why = replace(assignment, upgrade=upgrade), lacks or node.check.message
     if node.unobserved:
-        return Progress(assignment, why)
+        return Advance(assignment, why)
     if verdict := judge.judge(module, assignment, node, now):
         return _conclude(module, assignment, upgrade, verdict, node, now)._replace(verdict=verdict)
     if enough := judge.verified_at(module, upgrade):
-        return Progress(assignment, "", enough)
-    return Progress(
+        return Advance(assignment, "", enough)
+    return Advance(
         assignment, why, None if _is_held_up(node) else judge.deadline(module, upgrade, node)
     )
 
@@ -249,7 +265,7 @@ def _conclude(
     verdict: Verdict,
     node: UpgradingNode,
     now: datetime,
-) -> Progress:
+) -> Advance:
     is_as_before = judge.verified_at(module, upgrade) is not None
     why = "" if is_as_before or isinstance(verdict, Passed) else verdict.message
     if upgrade.purpose is Purpose.ROLLBACK:
@@ -259,18 +275,18 @@ def _conclude(
             retry_at = now + timedelta(seconds=module.policy.progress_deadline_seconds)
             message = f"{first.message}; and after its rollback, {why}"[:2000]
             first = replace(first, message=message, retry_at=max(retry_at, first.retry_at or now))
-        return Progress(replace(assignment, upgrade=None, verdict=first), why)
+        return Advance(replace(assignment, upgrade=None, verdict=first), why)
     if isinstance(verdict, Passed):
         passed = replace(assignment, upgrade=None, verdict=verdict, tried="Passed")
-        return Progress(_forget_verdict(module, passed, node))
+        return Advance(_forget_verdict(module, passed, node))
     has_goal = not node.plan.loaded or same_driver(node.plan.loaded, upgrade.goal)
     is_good = has_goal and module.ledger.has_passed(node.group, upgrade.goal)
     is_no_worse = (is_as_before and upgrade.before.serving) or (is_good and upgrade.before.broken)
     if isinstance(verdict, NoVerdict) and is_no_worse:
         # The node is no worse off, so it keeps the revision.
-        return Progress(replace(assignment, upgrade=None, verdict=None, tried="NoVerdict"))
+        return Advance(replace(assignment, upgrade=None, verdict=None, tried="NoVerdict"))
     back = _turned_back(module, upgrade, now)
-    return Progress(replace(_turn_round(assignment, back, node), verdict=verdict), verdict.message)
+    return Advance(replace(_turn_round(assignment, back, node), verdict=verdict), verdict.message)
 
 
 def _forget_verdict(
@@ -282,6 +298,10 @@ def _forget_verdict(
             needed = outcome.is_news(module, finding, stopped=module.stopped)
         case Failed(finding, attempt=attempt):
             needed = attempt == module.attempt or outcome.is_news(module, finding, stopped=False)
+        case NoVerdict(yielded=yielded) if node.plan.decision.holds_load or (
+            yielded and node.is_free
+        ):
+            needed = False
         case NoVerdict(attempt=attempt):
             spec = module.revision(module.revision_id, node.group)
             is_done = same_revision(assignment.revision, spec) and node.plan.turn is None
@@ -308,13 +328,13 @@ def _drained_again(
     return replace(upgrade, attempt=module.attempt, began=now, phase=Draining(now), **changes)
 
 
-def _enter(assignment: Assignment, phase: Draining | Reloading, why: str = "") -> Progress:
+def _enter(assignment: Assignment, phase: Draining | Reloading, why: str = "") -> Advance:
     assert assignment.upgrade is not None
-    return Progress(replace(assignment, upgrade=replace(assignment.upgrade, phase=phase)), why)
+    return Advance(replace(assignment, upgrade=replace(assignment.upgrade, phase=phase)), why)
 
 
-def _release(assignment: Assignment) -> Progress:
-    return Progress(replace(assignment, upgrade=None))
+def _release(assignment: Assignment) -> Advance:
+    return Advance(replace(assignment, upgrade=None))
 
 
 def _reboots(module: ResolvedModule) -> bool:

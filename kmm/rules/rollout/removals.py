@@ -12,10 +12,13 @@ from kmm.api.core import Node
 from kmm.api.module import Module
 from kmm.api.rollout import HeldRemoval
 from kmm.rules import names
+from kmm.rules.module.conditions import count_of
 from kmm.rules.module.resolved import ResolvedModule
 from kmm.rules.rollout.admission import count
 from kmm.rules.text import join_first
 
+DEFAULT_SHARE, DEFAULT_LEAST = "10%", 3
+NO_LIMIT = "100%"
 PERIOD = timedelta(minutes=10)
 SETTLING = timedelta(seconds=2)
 """Labels that one command removes vanish one by one. The first must not slip through alone."""
@@ -51,28 +54,37 @@ def plan_removals(
     permitted: Mapping[str, Removal],
     assigned: Collection[str],
     now: datetime,
+    *,
+    by_edit: bool = False,
 ) -> RemovalPlan:
     """`held_since` is when the held nodes last changed; `assigned` still have the driver."""
     assert module.module is not None
     recent = {name: each for name, each in permitted.items() if now < each.at + PERIOD}
     # A node that has yet to act on its permit keeps it.
-    expired = {name: None for name in permitted if name not in recent and name not in held}
+    expired = {name: None for name in permitted if name not in recent and name not in assigned}
     plan = RemovalPlan(
         dict(expired), timer=min((e.at + PERIOD for e in recent.values()), default=None)
     )
     waiting, limit = [name for name in held if name not in permitted], module.policy.max_removals
-    if not waiting or limit is None:
+    if not waiting:
         return plan
     if approved := _approved(module.module, waiting):
         return plan._replace(permits=plan.permits | dict.fromkeys(approved, Removal(now, True)))
 
     counted = sum(not each.approved for each in recent.values())
-    allowed = count(limit, len({*assigned, *held, *recent}))
+    total = len({*assigned, *held, *recent})
+    allowed = (
+        max(count(DEFAULT_SHARE, total), DEFAULT_LEAST) if limit is None else count(limit, total)
+    )
+    why = ""
     if len(waiting) + counted > allowed:
+        why = f"after {counted} in the last ten minutes, and maxRemovals allows {allowed}"
+    elif limit is None and by_edit and set(assigned) <= set(held):
+        why = "which leaves the Module no node"
+    if why:
         message = (
-            f"{len(waiting)} nodes would lose the driver ({join_first(waiting)}), after {counted}"
-            f" in the last ten minutes, and maxRemovals allows {allowed}; undo the change, or run"
-            f" kmm rollout approve {module.key.name}"
+            f"{count_of(len(waiting), 'node')} would lose the driver ({join_first(waiting)}),"
+            f" {why}; undo the change, or run kmm rollout approve {module.key.name}"
         )
         named = (names.digest(name) for name in sorted(waiting))
         approval = " ".join((str(module.module.metadata.generation), *named))

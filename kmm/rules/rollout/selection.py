@@ -4,9 +4,9 @@ from kmm.api.core import Taint
 from kmm.rules import taints
 from kmm.rules.module.resolved import ResolvedModule
 from kmm.rules.node.assignment import Assignment
-from kmm.rules.node.model import ModuleOnNode, Selection
-from kmm.rules.node.node_labels import has_plugin_target, uses_device_plugin
-from kmm.rules.rollout.removals import permit_of
+from kmm.rules.node.model import ModuleOnNode, Selection, name_users
+from kmm.rules.node.node_labels import has_plugin_target, holders
+from kmm.rules.rollout.removals import NO_LIMIT, permit_of
 from kmm.rules.states import Reason, State
 
 
@@ -21,7 +21,7 @@ def select(module: ResolvedModule, node: ModuleOnNode, own: Assignment | None) -
     selected = not module.gone and (present if module.frozen else not unmatched)
     untolerated = taints.untolerated(node.node, module.spec.pod_tolerations)
 
-    held = None
+    held, by_edit = None, bool(own and own.selector_hash != module.selector_hash)
     if own and present and not module.gone:
         # These taints were no more tolerated when the node was last given the Module.
         foreign = taints.untolerated(node.node, own.tolerations)
@@ -29,20 +29,42 @@ def select(module: ResolvedModule, node: ModuleOnNode, own: Assignment | None) -
             held = _hold_deselection(module, node, own, lacking)
             selected = selected or held is not None
         if selected and not held and not module.frozen and set(untolerated) - set(foreign):
-            held = hold_removal(module, node, "its taint is no longer tolerated", by_edit=True)
+            held, by_edit = _hold_toleration(module, node), True
         if held or module.frozen:
             untolerated = foreign
-    return Selection(selected, unmatched, untolerated, _blocking(module, node, untolerated), held)
+    return Selection(selected, unmatched, untolerated, _blocking(node, untolerated), held, by_edit)
 
 
 def hold_removal(
-    module: ResolvedModule, node: ModuleOnNode, cause: str, *, by_edit: bool
+    module: ResolvedModule,
+    node: ModuleOnNode,
+    cause: str,
+    *,
+    by_edit: bool,
+    only_if_limited: bool = False,
 ) -> Reason | None:
-    """Say why a node that would lose the driver must keep it for now."""
+    """Say why a node that would lose the driver must keep it for now.
+
+    The default limit holds no node whose version label decides, or that another Module takes over.
+    """
     if by_edit and module.paused:
         return Reason(State.PAUSED, f"{cause}, and keeps the driver until the rollout is resumed")
-    if module.policy.max_removals is not None and not permit_of(node.node, module.key):
-        return Reason(State.REMOVAL_HELD, cause)
+    limit = module.policy.max_removals
+    is_exempt = module.follows_version_label or node.has_successor or only_if_limited
+    is_limited = not is_exempt if limit is None else limit != NO_LIMIT
+    is_held = is_limited and not permit_of(node.node, module.key)
+    return Reason(State.REMOVAL_HELD, cause) if is_held else None
+
+
+def _hold_toleration(module: ResolvedModule, node: ModuleOnNode) -> Reason | None:
+    """A DaemonSet that no longer tolerates the taint could not keep its plugin there."""
+    if held := hold_removal(module, node, "its taint is no longer tolerated", by_edit=True):
+        return held
+    users = holders(module, node)
+    if users or (node.plugins and not node.is_live):
+        return Reason(
+            State.WAITING_FOR_HOLDERS, name_users(users) or "its Pods have yet to be read"
+        )
     return None
 
 
@@ -51,14 +73,14 @@ def _hold_deselection(
 ) -> Reason | None:
     by_edit = own.selector_hash != module.selector_hash
     # When a dependency leaves, its own guards have agreed, and it waits for this Module to go.
-    if lacking.keys() <= module.dependencies.keys() and not (own.selector_hash and by_edit):
+    if lacking.keys() <= module.dependencies.keys() and not by_edit:
         return None
     return hold_removal(module, node, "it no longer matches the selector", by_edit=by_edit)
 
 
-def _blocking(module: ResolvedModule, node: ModuleOnNode, untolerated: list[Taint]) -> list[Taint]:
+def _blocking(node: ModuleOnNode, untolerated: list[Taint]) -> list[Taint]:
     """The users of a device need its plugin, and an upgrade that has begun is finished."""
-    if untolerated and (node.claim_users or uses_device_plugin(module, node)):
+    if node.users:
         return [taint for taint in untolerated if taints.evicts_plugins(taint)]
     if node.reloading:
         return [taint for taint in untolerated if taint.effect == "NoExecute"]

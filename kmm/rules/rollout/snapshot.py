@@ -1,7 +1,9 @@
 """One node and all that KMM has on it, from which each Module's view is cut."""
 
+import re
+import sys
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from informers.resource import Key
@@ -16,12 +18,13 @@ from kmm.rules.module.revisions import NodeRevision, same_driver, same_revision
 from kmm.rules.node import kernel_state, ownership
 from kmm.rules.node.assignment import assignment_of
 from kmm.rules.node.converge import converge
-from kmm.rules.node.model import Dependency, Devices, DeviceUser, ModuleOnNode, NodePlan, Rival
-from kmm.rules.node.node_labels import has_plugin_target
+from kmm.rules.node.model import Dependency, DeviceCount, DeviceUser, ModuleOnNode, NodePlan, Rival
+from kmm.rules.node.node_labels import has_plugin_target, holders
 from kmm.rules.pods import Puller, Worker
 from kmm.rules.rollout.assign import assign
-from kmm.rules.rollout.drain import Workload
+from kmm.rules.rollout.extended_resources import ExtendedResources
 from kmm.rules.rollout.turns import pull_ahead
+from kmm.rules.rollout.users import Workload, users_of
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,7 +37,7 @@ class Modules:
     """Given a name from `ownership`: the Modules with a revision that has it."""
     is_outdated: Callable[[Worker | Puller], bool] = lambda _: False
     """Whether the manager's settings have changed since a failing Pod was made."""
-    devices: Callable[[Node, Iterable[str]], Devices] = lambda node, names: Devices()
+    devices: Callable[[Node, Iterable[str]], DeviceCount] = lambda node, names: DeviceCount()
     """Counts a node's devices of some DRA drivers or extended resources."""
 
 
@@ -51,14 +54,15 @@ class NodeSnapshot:
         node: Node,
         nmc: NodeModulesConfig | None,
         module_pods: Iterable[Pod],
-        claim_users: Mapping[str, Iterable[DeviceUser]],
+        workloads: Sequence[Workload],
         modules: Modules,
-        workloads: Sequence[Workload] | None = None,
+        is_live: bool = False,
     ) -> None:
         self.node = node
         self.nmc = nmc
         self.workloads = workloads
-        """All the node's Pods, if they were read live."""
+        """All the node's Pods if they were read live, and otherwise the users that are known."""
+        self.is_live = is_live
         self.wanted = {entry.key: entry for entry in nmc.spec.modules} if nmc else {}
         self.recorded = {entry.key: entry for entry in nmc.status.modules} if nmc else {}
         self.plugins: dict[Key, list[Pod]] = {}
@@ -70,7 +74,7 @@ class NodeSnapshot:
                 self.own_pods.setdefault(pods.module_of(pod.metadata), []).append(pod)
             elif pods.is_plugin(pod):
                 self.plugins.setdefault(pods.module_of(pod.metadata), []).append(pod)
-        self._claim_users = claim_users
+        self._users: dict[Key, tuple[DeviceUser, ...]] = {}
         self._modules = modules
         self._resolved: dict[Key, ResolvedModule] = {}
         self._views: dict[Key, ModuleOnNode] = {}
@@ -78,7 +82,7 @@ class NodeSnapshot:
 
     def with_node(self, node: Node) -> "NodeSnapshot":
         """Return the snapshot as it will be once the Node has been changed so."""
-        parts = (self._module_pods, self._claim_users, self._modules, self.workloads)
+        parts = (self._module_pods, self.workloads, self._modules, self.is_live)
         changed = NodeSnapshot(node, self.nmc, *parts)
         changed._resolved = self._resolved
         return changed
@@ -107,7 +111,12 @@ class NodeSnapshot:
 
     def device_names(self, module: Key) -> Collection[str]:
         """Name the DRA drivers or extended resources under which the Module's devices count."""
-        return {*self.dra_drivers(module), *self.resolve(module).policy.resource_names}
+        own, resolved = assignment_of(self.node, module), self.resolve(module)
+        plugin = (own and own.revision.id.plugin) or resolved.revision_id.plugin
+        # What a plugin of the other kind has left behind are the same devices over again.
+        return (
+            self.dra_drivers(module) if plugin and plugin.role == "dra" else resolved.resource_names
+        )
 
     @lazy
     def traces(self) -> set[Key]:
@@ -146,15 +155,13 @@ class NodeSnapshot:
 
     def _cut(self, key: Key) -> ModuleOnNode:
         module = self.resolve(key)
-        users = (self._claim_users.get(driver, ()) for driver in sorted(self.dra_drivers(key)))
         dependents = tuple(self._dependents_here(key))
-        above = map(self.recorded.get, self.reloaded_with(key) if dependents else ())
+        reloaded = self.reloaded_with(key) if dependents else []
+        above = map(self.recorded.get, reloaded)
         worker, puller, surplus = pods.sort_out(
             self.own_pods.get(key, ()), self._modules.is_outdated
         )
-        assignment = assignment_of(self.node, key)
-        devices = self._modules.devices(self.node, self.device_names(key))
-        best = max(devices.best, assignment.best_devices if assignment else 0)
+        is_pinned = module.policy.reload != "Reboot" and self._is_ever_pinned(key)
         return ModuleOnNode(
             node=self.node,
             wanted=self.wanted.get(key),
@@ -163,15 +170,17 @@ class NodeSnapshot:
             puller=puller,
             surplus=surplus,
             plugins=tuple(pod for pod in self.plugins.get(key, ()) if not pod.finished),
-            claim_users=tuple(dict.fromkeys(user for each in users for user in each)),
-            resource_users=self._resource_users(module),
+            users=self.users(key),
+            is_live=self.is_live,
+            blocking_upgrade=tuple(self.holders([key, *reloaded])),
             missing=tuple(self._missing(module)),
             dependents=dependents,
             pinned_by=tuple(entry.key for entry in above if entry and entry.keep_loaded),
             rival=self._rival(module),
-            assignment=assignment,
-            devices=Devices(devices.offered, best if self.device_names(key) else 0),
-            moves_at_boot=module.policy.reload != "Reboot" and self._is_ever_pinned(key),
+            assignment=assignment_of(self.node, key),
+            devices=self._devices(module),
+            has_successor=self._has_successor(module),
+            moves_at_boot=is_pinned or not module.drain,
         )
 
     def _is_ever_pinned(self, module: Key) -> bool:
@@ -182,13 +191,51 @@ class NodeSnapshot:
             found.extend(each for each in above if each not in found)
         return any(self.wanted[key].keep_loaded for key in found[1:])
 
-    def _resource_users(self, module: ResolvedModule) -> tuple[Key, ...] | None:
-        """If the Module does not name its resources, any extended resource may be one of them."""
-        if self.workloads is None:
-            return None
-        named = set(module.policy.resource_names)
-        users = (w for w in self.workloads if (w.resources & named if named else w.resources))
-        return tuple(each.pod.metadata.key for each in users)
+    def users(self, key: Key) -> tuple[DeviceUser, ...]:
+        if key not in self._users and self.workloads:
+            module, own = self.resolve(key), assignment_of(self.node, key)
+            resources, drivers = self.resources(key), self.dra_drivers(key)
+            found = users_of(
+                module, self.workloads, drivers, resources.ours(), resources.not_ours()
+            )
+            # After a boot, a Pod may wait for the very driver that a failed upgrade must restore.
+            is_half_way = own and own.upgrade and not own.can_be_released
+            spares = is_half_way and module.drain != "Evict"
+            self._users[key] = tuple(each for each in found if each.running or not spares)
+        return self._users.get(key, ())
+
+    def holders(self, modules: Iterable[Key]) -> list[DeviceUser]:
+        """Return each Pod that keeps one of the Modules on the node, once."""
+        views = (
+            (self.resolve(key), ModuleOnNode(self.node, users=self.users(key))) for key in modules
+        )
+        found = sorted((user for each in views for user in holders(*each)), key=lambda u: u.certain)
+        return list({user.pod: user for user in found}.values())
+
+    def resources(self, key: Key) -> ExtendedResources:
+        neighbours = [self.resolve(other) for other in self.plugins if other != key]
+        own = assignment_of(self.node, key)
+        return ExtendedResources(self.resolve(key), self.node, own, neighbours)
+
+    def count(self, names: Iterable[str]) -> DeviceCount:
+        """Count the node's devices of some DRA drivers or extended resources."""
+        return self._modules.devices(self.node, names)
+
+    def _devices(self, module: ResolvedModule) -> DeviceCount:
+        named, own = self.device_names(module.key), assignment_of(self.node, module.key)
+        counted, enough = self.count(named), _accepted_devices(module, self.node)
+        best = max(counted.best, own.best_devices if own and named else 0)
+        return DeviceCount(counted.offered, min(best, enough), enough)
+
+    def _has_successor(self, module: ResolvedModule) -> bool:
+        have = self.node.metadata.labels
+        if names.matches(module.spec.selector, have):
+            return False
+        asking = {
+            k for name in ownership.of_spec(module.snapshot) for k in self._modules.asking_for(name)
+        }
+        others = (self.resolve(key) for key in asking - {module.key})
+        return any(_could_take_over(each, self.node) for each in others)
 
     def _running_dra_drivers(self, module: Key) -> set[str]:
         running = self.plugins.get(module, ())
@@ -198,7 +245,9 @@ class NodeSnapshot:
         return found - {""}
 
     def _dependents_here(self, module: Key) -> Iterator[Key]:
-        for other in self._modules.dependents_of(module):
+        # A Module that never unloads may have been deleted. Its entry still says what it needs.
+        lingering = (key for key, entry in self.recorded.items() if str(module) in entry.needs)
+        for other in dict.fromkeys((*self._modules.dependents_of(module), *lingering)):
             entry = self.recorded.get(other)
             loaded = entry and not kernel_state.rebooted(ModuleOnNode(self.node, recorded=entry))
             working = any(map(pods.as_worker, self.own_pods.get(other, ())))
@@ -282,3 +331,26 @@ def _needs(module: ResolvedModule, revision: NodeRevision) -> set[str]:
     """Name what a revision has to own on a node."""
     loaded = ownership.kernel_module(revision.config.modprobe) if revision.config else ()
     return {*loaded, *ownership.dra_driver(module.plugin_sets.dra_driver(revision.id.plugin))}
+
+
+def _could_take_over(module: ResolvedModule, node: Node) -> bool:
+    """Whether a Module would give the node its driver, were that free."""
+    have, version = node.metadata.labels, module.spec.version
+    is_asked = (
+        not module.follows_version_label or have.get(labels.version_module(*module.key)) == version
+    )
+    return (
+        not (module.gone or module.problems or module.current(node).is_empty)
+        and names.matches(module.spec.selector, have)
+        and not taints.untolerated(node, module.spec.pod_tolerations)
+        and is_asked
+    )
+
+
+def _accepted_devices(module: ResolvedModule, node: Node) -> int:
+    """Return how many devices an administrator has declared to be enough."""
+    objects = (node, module.module) if module.module else (node,)
+    counts = (each.metadata.annotations.get(labels.ACCEPT_DEVICES, "") for each in objects)
+    return min(
+        (int(each) for each in counts if re.fullmatch("[0-9]{1,9}", each)), default=sys.maxsize
+    )

@@ -14,6 +14,7 @@ from kmm import labels
 from kmm.api.images import ImageSpec
 from kmm.rules import taints
 from kmm.rules.module.ledger import Group, group_of
+from kmm.rules.module.plugin_sets import Slot
 from kmm.rules.module.revisions import (
     PluginRevision,
     RevisionId,
@@ -28,6 +29,7 @@ from kmm.rules.states import Reason, State
 
 G = TypeVar("G", bound=Hashable)
 _PASSED_OVER = (State.SKIPPED, State.OPTED_OUT, State.WAITING_FOR_OWNER, State.SHARED_DRIVER)
+_ONLY_AT_BOOT = (State.SKIPPED, State.WAITING_FOR_HOLDERS)
 
 
 class Trait(Enum):
@@ -48,6 +50,11 @@ class Trait(Enum):
     """It needs a canary's proof, and can only move when it boots."""
     HAS_SERVED = auto()
     """It is healthy, or must once have been."""
+    WAITS_FOR_PODS = auto()
+    """Its next step depends on Pods that no watch has."""
+    KEEPS_TOLERATIONS = auto()
+    """It needs a toleration that the spec has lost, for the users of its devices."""
+    DESELECTED_BY_EDIT = auto()
     PAUSED = auto()
     REMOVAL_HELD = auto()
     UNVISITED = auto()
@@ -68,10 +75,17 @@ class NodeResult(NamedTuple):
     serves_with: tuple[tuple[Group, RevisionId], ...] = ()
     """Set if it is evidence that a revision works."""
     outdated_in: tuple[Group, ...] = ()
+    on_old_driver: tuple[PluginRevision, ...] = ()
+    """Its plugins, unless it has only the spec's kernel module."""
+    kept: tuple[tuple[Slot, PluginRevision | None], ...] = ()
+    new_resources: tuple[tuple[str, ...], ...] = ()
+    """What the node has begun to offer, and is not yet known to be the device plugin's."""
     images: tuple[ImageSpec, ...] = ()
     pending: Pending | None = None
     waiting_for: str = ""
     """What holds its upgrade up."""
+    blocked: bool = False
+    """That is a Pod which is not on its way out."""
     write_failure: str = ""
     was_healthy: bool = False
     """It has been healthy since the manager started, so any work on it restores a service."""
@@ -111,6 +125,9 @@ class ModuleSummary:
     plugins: NodesBy[PluginRevision] = field(default_factory=NodesBy)
     serving: NodesBy[tuple[Group, RevisionId]] = field(default_factory=NodesBy)
     outdated: NodesBy[Group] = field(default_factory=NodesBy)
+    on_old_driver: NodesBy[PluginRevision] = field(default_factory=NodesBy)
+    kept: NodesBy[tuple[Slot, PluginRevision | None]] = field(default_factory=NodesBy)
+    new_resources: NodesBy[tuple[str, ...]] = field(default_factory=NodesBy)
     pending: PendingNodes = field(default_factory=PendingNodes)
     _image_users: NodesBy[tuple[str, ...]] = field(default_factory=NodesBy)
 
@@ -139,6 +156,9 @@ class ModuleSummary:
         self.plugins.move(node, old.plugins, new.plugins)
         self.serving.move(node, old.serves_with, new.serves_with)
         self.outdated.move(node, old.outdated_in, new.outdated_in)
+        self.on_old_driver.move(node, old.on_old_driver, new.on_old_driver)
+        self.kept.move(node, old.kept, new.kept)
+        self.new_resources.move(node, old.new_resources, new.new_resources)
         if old.pending != new.pending:
             self.pending.file(node, new.pending)
         if old.images != new.images:
@@ -160,11 +180,20 @@ def result_of(snapshot: NodeSnapshot, key: Key) -> NodeResult:
     upgrade, held = assignment and assignment.upgrade, decision.reason and decision.reason.state
     entries = [entry for entry in (wanted, loaded) if entry]
     revisions = [plan.revision, *((upgrade.goal, upgrade.fallback) if upgrade else ())]
+    revisions += [assignment.before_boot] if assignment and assignment.before_boot else []
+    revisions += [view.assignment.revision] if plan.kept and view.assignment else []
     outdated = snapshot.is_outdated(key)
     is_doubted = (plan.turn and not outdated) or (assignment and assignment.tried == "NoVerdict")
     is_well = plan.healthy and view.devices.offered >= view.devices.best
     is_evidence = is_well and not (is_doubted or upgrade or plan.revision.is_empty)
     needs_proof = outdated and not module.ledger.is_proven(group, module.current(node))
+    spec, plugins = module.current(node), tuple(r.id.plugin for r in revisions if r.id.plugin)
+    has_old_driver = any(r.id.plugin and not same_driver(r, spec) for r in revisions)
+    waits = plan.turn or upgrade or plan.state is State.WAITING_FOR_HOLDERS
+    above = (key, *snapshot.reloaded_with(key)) if waits else ()
+    is_learning = plan.healthy and module.spec.device_plugin and not module.policy.resource_names
+    new_resources = snapshot.resources(key).new() if is_learning else ()
+    ran = view.assignment.revision.id.plugin if view.assignment else None
     traits = {
         Trait.ELIGIBLE: plan.eligible,
         Trait.ASSIGNED: assignment and (upgrade or not plan.revision.is_empty),
@@ -173,8 +202,14 @@ def result_of(snapshot: NodeSnapshot, key: Key) -> NodeResult:
         Trait.UPGRADING: upgrade,
         Trait.OUTDATED: outdated,
         Trait.SKIPPED: module.rolling and held in _PASSED_OVER and outdated,
-        Trait.AWAITS_BOOT: view.moves_at_boot and needs_proof and not plan.turn,
+        Trait.AWAITS_BOOT: view.moves_at_boot and needs_proof and held in _ONLY_AT_BOOT,
         Trait.HAS_SERVED: is_evidence or plan.state is State.REVISION_LOST,
+        Trait.WAITS_FOR_PODS: any(
+            snapshot.resources(each).has_device_plugin or snapshot.resolve(each).names_its_users
+            for each in above
+        ),
+        Trait.KEEPS_TOLERATIONS: decision.selection.held and held is State.WAITING_FOR_HOLDERS,
+        Trait.DESELECTED_BY_EDIT: decision.selection.held and decision.selection.by_edit,
         Trait.PAUSED: held is State.PAUSED,
         Trait.REMOVAL_HELD: held is State.REMOVAL_HELD,
     }
@@ -186,7 +221,10 @@ def result_of(snapshot: NodeSnapshot, key: Key) -> NodeResult:
         versions=tuple(filter(None, (asked, *(entry.version for entry in entries)))),
         served=(loaded.version,) if loaded and wanted and not plan.leaving else (),
         drivers=(*(entry.revision for entry in entries), *(each.id.driver for each in revisions)),
-        plugins=tuple(each.id.plugin for each in revisions if each.id.plugin),
+        plugins=plugins,
+        on_old_driver=plugins if has_old_driver else (),
+        kept=((plan.kept, ran),) if plan.kept else (),
+        new_resources=(new_resources,) if new_resources else (),
         serves_with=((group, plan.revision.id),) if is_evidence else (),
         outdated_in=(group,) if outdated else (),
         images=plan.images,
@@ -216,7 +254,7 @@ def _pending(snapshot: NodeSnapshot, key: Key, plan: NodePlan) -> Pending | None
     reloads = plan.loaded is not None and not same_driver(plan.loaded, turn.goal)
     zone = node.metadata.labels.get(module.policy.topology_key, "")
     interrupts = tuple(snapshot.affected_by(key)) if reloads else ()
-    return Pending(urgency, zone, turn.fallback, interrupts, canary)
+    return Pending(urgency, zone, turn.fallback, interrupts, canary, plan.decision.holds_load)
 
 
 def _id(image: ImageSpec) -> tuple[str, ...]:

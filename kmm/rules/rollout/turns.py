@@ -5,12 +5,13 @@ from msgspec.structs import replace
 from kmm import labels
 from kmm.api.core import Node
 from kmm.rules import taints
+from kmm.rules.module.conditions import HOW_TO_FINISH
 from kmm.rules.module.ledger import group_of
 from kmm.rules.module.resolved import ResolvedModule
-from kmm.rules.module.revisions import plugin_of, same_driver, same_revision
+from kmm.rules.module.revisions import NodeRevision, plugin_of, same_driver, same_revision
 from kmm.rules.node import kernel_state
 from kmm.rules.node.assignment import Assignment, Failed, NoVerdict, Purpose
-from kmm.rules.node.model import Decision, ModuleOnNode, Turn
+from kmm.rules.node.model import Decision, ModuleOnNode, Turn, name_users
 from kmm.rules.node.pulling import Pull, driver_image
 from kmm.rules.node.workers import unbuilt_entry
 from kmm.rules.pods import WORKER_IMAGE, Image
@@ -39,9 +40,41 @@ def with_turn(
         return decision
     if skipped := opted_out(module, node) or _obstacle(module, node):
         return replace(decision, reason=skipped)
+    if not module.drain and node.blocking_upgrade and disturbs_users(module, node, turn.goal):
+        pods = name_users(node.blocking_upgrade)
+        return replace(
+            decision, reason=Reason(State.WAITING_FOR_HOLDERS, f"{pods}; {HOW_TO_FINISH}")
+        )
     holds_load = just_booted and node.moves_at_boot and _may_be_canary(module, node, turn)
     reason = _waiting(module, node, assignment, turn)
     return replace(decision, reason=reason, turn=turn, holds_load=holds_load)
+
+
+def disturbs_users(module: ResolvedModule, node: ModuleOnNode, goal: NodeRevision) -> bool:
+    """Whether the users of the devices must leave before the node can get a revision."""
+    own, loaded, sets = (
+        node.assignment or Assignment(),
+        kernel_state.loaded_now(node),
+        module.plugin_sets,
+    )
+    old, new = own.revision.id.plugin, goal.id.plugin
+    if own.revision.has_loader and loaded is None:
+        return False  # Nothing is in the kernel for them to use, as just after a boot.
+    if not same_driver(loaded, goal) or not (old and new):
+        return True
+    has_new_names = own.resource_names not in ((), module.policy.resource_names)
+    check = module.policy.health_check
+    is_way_back = own.upgrade and own.upgrade.purpose is not Purpose.UPGRADE
+    needs_device = (
+        check
+        and not is_way_back
+        and (
+            check.resource_claim_template_name
+            or any("/" in name for name in check.container.resources.get("limits", {}))
+        )
+    )
+    is_another = (old.role, sets.dra_driver(old)) != (new.role, sets.dra_driver(new))
+    return bool(is_another or has_new_names or needs_device)
 
 
 def opted_out(module: ResolvedModule, node: ModuleOnNode) -> Reason | None:
@@ -71,7 +104,8 @@ def _next_turn(module: ResolvedModule, node: ModuleOnNode, assignment: Assignmen
     if (rollout := module.rollout) and (failure := rollout.failure):
         must_go = rollout.aborted or failure.node == node.node.metadata.name or not is_verified
         return Turn(safe, runs, Purpose.TAKE_BACK) if must_go and not failure.take_back else None
-    return None if is_verified or assignment.tried else Turn(spec, safe)
+    is_updated_in_place = not module.rolls_plugin and same_driver(safe, spec)
+    return None if is_verified or assignment.tried or is_updated_in_place else Turn(spec, safe)
 
 
 def _serves(node: ModuleOnNode, assignment: Assignment) -> bool:
@@ -118,7 +152,7 @@ def _waiting(
         return DRAINING
     if listed and listed.phase == "Pulling":
         return Reason(State.PULLING, "its images are there, and its drain comes next")
-    if isinstance(assignment.verdict, Failed | NoVerdict) and assignment.retry_at:
+    if isinstance(assignment.verdict, Failed | NoVerdict) and assignment.verdict.retry_at:
         return Reason(State.DEFERRED, assignment.verdict.message)
     if holder and holder != module.key:
         return Reason(State.WAITING_FOR_TURN, f"the Module {holder} is upgrading this node")

@@ -2,10 +2,13 @@
 
 from collections.abc import Iterator
 
+import msgspec
+
 from kmm.api.loader import LoaderContainer
 from kmm.api.module import Module
 from kmm.api.rollout import UpgradePolicy
 from kmm.rules.images import patterns
+from kmm.rules.pod_selector import parse_selector
 from kmm.rules.validation.checks import (
     Rule,
     Text,
@@ -70,7 +73,18 @@ def problems(module: Module) -> list[str]:
         return [unreadable_problem(module.unreadable)]
     oversize = [problem for rule in LIMITS for problem in rule.problems(module)]
     oversize = oversize or _oversize_regexps(module)
-    return oversize or [problem for rule in RULES for problem in rule.problems(module)]
+    found = oversize or [problem for rule in RULES for problem in rule.problems(module)]
+    return found or _malformed_pod_selector(module)
+
+
+def _malformed_pod_selector(module: Module) -> list[str]:
+    """It may have either of two forms, which its schema cannot say."""
+    try:
+        parse_selector(module.spec.upgrade_policy.pod_selector)
+    except msgspec.ValidationError as error:
+        remedy = "give matchLabels and matchExpressions, or plain labels"
+        return [f"spec.upgradePolicy.podSelector: {error}; {remedy}"]
+    return []
 
 
 def unreadable_problem(decoding_error: str) -> str:
@@ -323,8 +337,8 @@ def _upgrade_policy() -> Iterator[Rule]:
     yield Rule(
         path,
         "has reload: Reboot, which only a rollout does; set strategy to Rolling",
-        lambda policy, _: policy.reload != "Reboot" or policy.strategy != "Manual",
-        "self.?reload.orValue('') != 'Reboot' || self.?strategy.orValue('Manual') != 'Manual'",
+        lambda policy, _: policy.reload != "Reboot" or policy.strategy not in ("", "Manual"),
+        "self.?reload.orValue('') != 'Reboot' || !(self.?strategy.orValue('') in ['', 'Manual'])",
     )
     check = f"{path}.healthCheck"
     yield required(f"{check}.container.image", Text((r"^\S+$",)), "is no image; give one")

@@ -63,7 +63,7 @@ def _with_awaited(
 def _labels(module: Module) -> dict[str, str]:
     spec = module.spec
     wanted = {name: value for name, value in spec.selector.items() if name not in awaited(module)}
-    if spec.version and spec.upgrade_policy.strategy == "Manual":
+    if spec.version and spec.upgrade_policy.strategy in ("", "Manual"):
         wanted[labels.version_module(*module.metadata.key)] = spec.version
     return wanted
 

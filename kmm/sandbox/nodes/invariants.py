@@ -101,4 +101,20 @@ def _operator_took_away(client: Client, pod: Pod) -> bool:
     if not daemon_set:
         return True
     selector = daemon_set.spec.template.spec.node_selector
-    return not daemon_set.metadata.deleting and not selector.items() <= node.metadata.labels.items()
+    stays = daemon_set.metadata.deleting or selector.items() <= node.metadata.labels.items()
+    return not stays and not _is_swapped(client, pod, node)
+
+
+def _is_swapped(client: Client, pod: Pod, node: Node) -> bool:
+    """Whether a rollout gives the node another Pod of the same DRA driver once this has stopped."""
+    have = node.metadata.labels | {labels.plugin_target(*pod.module, "dra"): ""}
+    named = f"{labels.MODULE_NAME}={pod.module.name}"
+    templates = (
+        s.spec.template for s in client.list(DAEMON_SETS, pod.module.namespace, labels=named)
+    )
+    driver = pod.metadata.annotations.get(labels.DRA_DRIVER)
+    return any(taint.key == labels.UPGRADING_TAINT for taint in node.spec.taints) and any(
+        each.metadata.annotations.get(labels.DRA_DRIVER) == driver
+        and each.spec.node_selector.items() <= have.items()
+        for each in templates
+    )

@@ -64,25 +64,26 @@ spec:
                 type: object
                 properties:
                   strategy:
-                    description: 'Manual reloads a node as soon as its spec, or its version label, changes. Rolling drains and reloads a few nodes at a time, and rolls back a node that fails. OnReboot never
-                      unloads: a node takes the new spec when it boots.'
+                    description: 'Unset tries a new kernel module on a canary, then reloads nodes as they become idle, and rolls back a node that fails; with a version, the nodes'' version labels decide.
+                      Rolling also drains busy nodes, and rolls out edits of the plugin. Manual reloads a node as soon as its spec, or its version label, changes. OnReboot never unloads: a node takes the
+                      spec when it boots.'
                     type: string
-                    enum: [Manual, OnReboot, Rolling]
+                    enum: ['', Manual, OnReboot, Rolling]
                   maxUnavailable: {description: 'How many nodes may be upgrading at once: a number, or a percentage such as 10%.', x-kubernetes-int-or-string: true}
                   progressDeadlineSeconds: {description: How long one node may take from its unload until it is healthy., type: integer, format: int64}
                   minReadySeconds: {description: How long a node must stay healthy to count as upgraded. It should cover the time that the plugin takes to report its devices., type: integer, format: int64}
                   paused: {description: Start on no more nodes. Those already unloading finish., type: boolean}
                   drain:
-                    description: Evict the Pods that use the device, or wait for them to finish.
+                    description: Evict the Pods that use the device, or taint their node and wait for them to finish. Unset means Evict under Rolling, and otherwise leaves a busy node alone.
                     type: string
-                    enum: [Evict, Wait]
+                    enum: ['', Evict, Wait]
                   resourceNames:
-                    description: The extended resources that the device plugin offers, such as example.com/gpu. Pods that request one use the device, and the node must offer as many after the upgrade as
-                      before.
+                    description: The extended resources that the device plugin offers, such as example.com/gpu. Pods that request one use the device. Unset, they are learnt from what nodes offer once it
+                      has started.
                     type: array
                     items: {type: string}
-                  maxRemovals: {description: 'How many nodes may lose the driver within ten minutes through an edit of the selector or a change of their labels: a number, or a percentage. If more would,
-                      they keep it until that is approved. Unset means no limit.', x-kubernetes-int-or-string: true}
+                  maxRemovals: {description: 'How many nodes may lose the driver within ten minutes through an edit or a change of their labels: a number, or a percentage. If more would, they keep it until
+                      that is approved. Unset means 10% and at least 3, or no limit where version labels decide.', x-kubernetes-int-or-string: true}
                   topologyKey: {description: 'A node label, such as the zone''s. Nodes of only one of its values upgrade at a time.', type: string}
                   windows:
                     description: When a node's upgrade may begin. Without any, at all times.
@@ -247,6 +248,8 @@ spec:
                         required: [image]
                       resourceClaimTemplateName: {description: 'A ResourceClaimTemplate in the Module''s namespace, whose devices the container gets.', type: string}
                     required: [container]
+                  podSelector: {description: 'Further Pods that use the driver, in any namespace, such as those that open its device without requesting it. Give matchLabels and matchExpressions, or plain
+                      labels.', type: object, x-kubernetes-preserve-unknown-fields: true}
               moduleLoader:
                 description: The kernel module to load.
                 type: object
@@ -3026,6 +3029,10 @@ spec:
                               type: string
                               enum: ['', Kernel, Record, RecordIfAny]
                             warning: {description: 'In the status: what the loader had to warn of.', type: string}
+                            needs:
+                              description: 'With keepLoaded: the Modules that it stands on, as namespace/name.'
+                              type: array
+                              items: {type: string}
                             firmwareFolder: {description: 'In the status: where on the node the loader put the firmware, and the unloader cleans.', type: string}
                             upgrading: {description: 'For an unloader: a load will follow, so the removed in-tree modules do not come back.', type: boolean}
                           required: [name, namespace, serviceAccountName, config]
@@ -3064,5 +3071,9 @@ spec:
                   message: {description: Which nodes would lose the driver., type: string}
                   approval: {description: 'The value of the annotation approve-removal that lets these nodes go, and no others.', type: string}
                 required: [message, approval]
+              resourceNames:
+                description: The extended resources that nodes began to offer when the device plugin started.
+                type: array
+                items: {type: string}
             default: {observedGeneration: 0}
 {{- end }}

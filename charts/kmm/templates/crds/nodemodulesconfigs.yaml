@@ -132,6 +132,10 @@ spec:
                       type: string
                       enum: ['', Kernel, Record, RecordIfAny]
                     warning: {description: 'In the status: what the loader had to warn of.', type: string}
+                    needs:
+                      description: 'With keepLoaded: the Modules that it stands on, as namespace/name.'
+                      type: array
+                      items: {type: string}
                     firmwareFolder: {description: 'In the status: where on the node the loader put the firmware, and the unloader cleans.', type: string}
                     upgrading: {description: 'For an unloader: a load will follow, so the removed in-tree modules do not come back.', type: boolean}
                   required: [name, namespace, serviceAccountName, config]
@@ -230,6 +234,10 @@ spec:
                       type: string
                       enum: ['', Kernel, Record, RecordIfAny]
                     warning: {description: 'In the status: what the loader had to warn of.', type: string}
+                    needs:
+                      description: 'With keepLoaded: the Modules that it stands on, as namespace/name.'
+                      type: array
+                      items: {type: string}
                     firmwareFolder: {description: 'In the status: where on the node the loader put the firmware, and the unloader cleans.', type: string}
                     upgrading: {description: 'For an unloader: a load will follow, so the removed in-tree modules do not come back.', type: boolean}
                   required: [name, namespace, serviceAccountName, config]

@@ -1,0 +1,72 @@
+"""Which of a node's extended resources are a Module's device plugin's, and which somebody else's.
+
+Nothing in the API says so. Unless the spec names them, they are learnt from what a node begins to
+offer when the plugin starts.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from kmm import labels
+from kmm.api.core import Node
+from kmm.rules.module.resolved import ResolvedModule
+from kmm.rules.node.assignment import Assignment
+
+
+@dataclass(frozen=True, slots=True)
+class ExtendedResources:
+    module: ResolvedModule
+    node: Node
+    assignment: Assignment | None
+    neighbours: Sequence[ResolvedModule]
+    """The other Modules whose plugins run on the node."""
+
+    @property
+    def has_device_plugin(self) -> bool:
+        plugin = self.assignment.revision.id.plugin if self.assignment else None
+        target = labels.plugin_target(*self.module.key, "device-plugin")
+        is_assigned = plugin is not None and plugin.role == "device-plugin"
+        return is_assigned or target in self.node.metadata.labels
+
+    def ours(self) -> set[str]:
+        """Those that the spec names or that were learnt, and those of the node's own revision."""
+        earlier = self.assignment.resource_names if self.assignment else ()
+        return {*self.module.resource_names, *earlier}
+
+    def not_ours(self) -> set[str] | None:
+        """Those that are known to be somebody else's. None if that is true of all but ours."""
+        if self.module.policy.resource_names or not self.has_device_plugin:
+            return None
+        # What the node offered earlier may be a stale count of ours, unless ours is known by now.
+        before = self._offered_before if self.module.resource_names else None
+        return {*(before or ()), *self._of_neighbours()}
+
+    def in_doubt(self) -> list[str]:
+        """Those that the node has, or has had, and that no other Module accounts for."""
+        others = self._of_neighbours()
+        return [n for n in sorted(self.node.status.allocatable) if "/" in n and n not in others]
+
+    def new(self) -> tuple[str, ...]:
+        """Those that the node has begun to offer since the device plugin started there.
+
+        Once ours are known, that is news only in their place, as after a renaming.
+        """
+        before, offered = self._offered_before, self.node.extended_resources
+        if before is None or any(name in offered for name in self.module.resource_names):
+            return ()
+        others = {*before, *self._of_neighbours()}
+        return tuple(name for name in offered if name not in others)
+
+    @property
+    def _offered_before(self) -> tuple[str, ...] | None:
+        return self.assignment.other_resources if self.assignment else None
+
+    def _of_neighbours(self) -> set[str]:
+        """What another Module has only learnt counts once this one has learnt something else."""
+        ours, found = set(self.module.resource_names), set[str]()
+        for other in self.neighbours:
+            is_distinct = ours and ours.isdisjoint(other.resource_names)
+            found.update(other.resource_names if is_distinct else other.policy.resource_names)
+            classes = other.spec.dra.device_classes if other.spec.dra else ()
+            found.update(each.extended_resource_name for each in classes)
+        return found
