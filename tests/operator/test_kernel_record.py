@@ -141,6 +141,21 @@ def test_what_was_loaded_without_a_record_is_unloaded_with_its_image(cluster):
     eventually(lambda: not node.loaded)
 
 
+def test_an_unloader_cleans_the_firmware_folder_that_its_loader_wrote_to(idle_cluster):
+    cluster = idle_cluster
+    cluster.manager.config = {"worker": {"firmwareHostPath": "/var/first"}}
+    cluster.manager.start()
+    node = cluster.add_node()
+    loader = build.loader(modprobe={"moduleName": "gpu", "firmwarePath": "/firmware"})
+    cluster.create(build.module(moduleLoader=loader))
+    cluster.wait_ready()
+    assert node.firmware_folders == {cluster.key(): "/var/first"}
+    cluster.manager.config = {"worker": {"firmwareHostPath": "/var/second"}}
+    cluster.manager.restart()
+    delete_module(cluster)
+    assert (steps(node), node.firmware_folders) == (["load", "unload"], {})
+
+
 def kill_loader(cluster):
     node = cluster.add_node()
     cluster.faults.kill_loader(build.IMAGE)

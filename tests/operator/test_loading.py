@@ -107,6 +107,7 @@ def test_a_load_and_an_unload_leave_the_records_that_vendors_read(cluster):
     eventually(lambda: not workers(cluster))
     loaded = entries(cluster, node, "status")["gpu"]
     assert loaded.pop("lastTransitionTime")
+    assert loaded.pop("firmwareFolder") == "/lib/firmware"
     assert loaded == wanted | {"bootId": node.boot_id, "unloadFrom": "Record"}
     assert our_labels(cluster, node) == {
         **asked,

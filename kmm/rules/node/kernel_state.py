@@ -73,6 +73,7 @@ def loaded_as(wanted: Entry, loaded: Entry) -> Entry:
         last_transition_time=loaded.last_transition_time,
         unload_from=loaded.unload_from,
         warning=loaded.warning,
+        firmware_folder=loaded.firmware_folder,
     )
 
 
@@ -114,6 +115,7 @@ def _found_by(loader: Worker) -> Entry:
         last_transition_time=(loader.exit and loader.exit.finished_at) or "",
         unload_from="Record" if report.recorded else "",
         warning=report.warning,
+        firmware_folder=report.firmware_folder,
     )
 
 
