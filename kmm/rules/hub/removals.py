@@ -21,7 +21,7 @@ from kmm.rules import names
 from kmm.rules.hub.feedback import read_report
 from kmm.rules.hub.results import ClusterResult
 from kmm.rules.hub.states import ClusterFinding, ClusterState
-from kmm.rules.hub.turns import share
+from kmm.rules.rollout.removals import allowance
 
 PERIOD = timedelta(minutes=10)
 SETTLING = timedelta(seconds=2)
@@ -82,7 +82,7 @@ def decide(
         return Permission(approved, RemovalLog(recent))
 
     total = len({*clusters, *recent})
-    allowed = max(3, share("10%", total)) if limit is None else share(limit, total)
+    allowed = allowance(limit, total)
     if any(pending[name].always_held for name in waiting):
         return Permission(approved, RemovalLog(recent), "that unloads the driver everywhere")
     if (count := len(waiting | recent.keys())) > allowed:

@@ -10,6 +10,7 @@ from informers.resource import Value
 from kmm.api.hub import Progressive
 from kmm.rules.hub.feedback import Report
 from kmm.rules.hub.states import ClusterState
+from kmm.rules.rollout.admission import count
 
 
 class ClusterTurn(Value, frozen=True):
@@ -56,8 +57,8 @@ class Pace:
     def of(settings: Progressive, clusters: int) -> "Pace":
         deadline = settings.progress_deadline.removeprefix("None") or "0"
         return Pace(
-            max(1, share(settings.max_concurrency, clusters)),
-            share(settings.max_failures, clusters),
+            max(1, count(settings.max_concurrency, clusters)),
+            count(settings.max_failures, clusters),
             durationpy.from_str(settings.min_success_time or "0"),
             durationpy.from_str(deadline) or None,
         )
@@ -112,8 +113,3 @@ def _hear(turn: ClusterTurn, report: Report, now: datetime) -> ClusterTurn:
     return replace(
         turn, failure=failure, healthy_since=turn.healthy_since if turn.finished else None
     )
-
-
-def share(amount: int | str, total: int) -> int:
-    """Resolve a number, or a percentage such as "10%", which rounds down."""
-    return amount if isinstance(amount, int) else total * int(amount.removesuffix("%")) // 100

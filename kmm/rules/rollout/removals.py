@@ -17,7 +17,6 @@ from kmm.rules.module.resolved import ResolvedModule
 from kmm.rules.rollout.admission import count
 from kmm.rules.text import join_first
 
-DEFAULT_SHARE, DEFAULT_LEAST = "10%", 3
 NO_LIMIT = "100%"
 PERIOD = timedelta(minutes=10)
 SETTLING = timedelta(seconds=2)
@@ -47,6 +46,10 @@ class RemovalPlan(NamedTuple):
     timer: datetime | None = None
 
 
+def allowance(max_removals: int | str | None, total: int) -> int:
+    return max(count("10%", total), 3) if max_removals is None else count(max_removals, total)
+
+
 def plan_removals(
     module: ResolvedModule,
     held: Collection[str],
@@ -73,9 +76,7 @@ def plan_removals(
 
     counted = sum(not each.approved for each in recent.values())
     total = len({*assigned, *held, *recent})
-    allowed = (
-        max(count(DEFAULT_SHARE, total), DEFAULT_LEAST) if limit is None else count(limit, total)
-    )
+    allowed = allowance(limit, total)
     why = ""
     if len(waiting) + counted > allowed:
         why = f"after {counted} in the last ten minutes, and maxRemovals allows {allowed}"
