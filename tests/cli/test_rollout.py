@@ -88,6 +88,8 @@ def test_a_lasting_failure_ends_the_wait_under_any_strategy(cluster, admin):
     failed = admin.start("rollout", "status", "gpu", "--timeout", "2m")
     assert failed.wait(150) == 1
     assert "Key was rejected by service" in failed.said().splitlines()[-1]
+    assert "paused" in admin("rollout", "pause", "gpu").stdout
+    cluster.edit(upgradePolicy={"strategy": "Manual", "paused": None})
     assert "is Manual, not Rolling" in admin("rollout", "pause", "gpu", code=1).stderr
 
 
@@ -105,7 +107,9 @@ def test_a_rollout_of_a_plugin_alone_is_counted_aborted_and_undone(cluster, admi
 
     eventually(lambda: history() == [(1, "Proven", 2)])
     windows = [{"schedule": "0 0 29 2 *", "duration": "1m"}]
-    cluster.edit(dra=build.dra(image="plugin:2"), upgradePolicy={"windows": windows})
+    # Under another name the driver cannot serve the holder, who must therefore leave first.
+    renamed = build.dra("next.example.com", image="plugin:2")
+    cluster.edit(dra=renamed, upgradePolicy={"windows": windows})
     eventually(lambda: cluster.condition("Progressing")["reason"] == "WaitingForWindow")
     waiting = admin("rollout", "status", "gpu", "--no-watch").stdout
     assert re.search(r"0 of 2 nodes updated\n.*next window opens at \d+-02-29T00:00:00Z", waiting)

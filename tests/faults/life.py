@@ -161,6 +161,8 @@ def _without_incidentals(value):
         return {k: _without_incidentals(v) for k, v in value.items() if k not in _INCIDENTAL}
     if isinstance(value, list | tuple):
         return [_without_incidentals(each) for each in value]
-    # Digests take in the Module's UID, and a revision's annotation has the time of its proof.
-    varying = r"\b[0-9a-f]{8,}\b|^\d{4}-[\d-]+T[\d:.+]+$"
+    # Digests take in the Module's UID. The ledger and the assignments hold times and boot IDs.
+    varying = (
+        r"\b[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}\b|\b[0-9a-f]{8,}\b|\d{4}-[\d-]+T[\d:.+Z]+"
+    )
     return re.sub(varying, "#", value) if isinstance(value, str) else value

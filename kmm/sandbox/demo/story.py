@@ -13,7 +13,6 @@ from kmm.api.dra import DEVICE_CLASSES, RESOURCE_CLAIMS, RESOURCE_SLICES
 from kmm.api.images import MICS
 from kmm.api.module import MODULES, Condition, Module
 from kmm.api.nmc import NMCS
-from kmm.rules.module.resolved import ResolvedModule
 from kmm.rules.names import parse_label
 from kmm.sandbox import SandboxError
 from kmm.sandbox.controlplane import ControlPlane
@@ -124,7 +123,7 @@ class _Story:
 
     def upgrade(self) -> None:
         for module in self._modules:
-            if module.spec.module_loader and ResolvedModule(module.metadata.key, module).rolling:
+            if module.spec.module_loader and module.spec.upgrade_policy.strategy == "Rolling":
                 self._upgrade_twice(module)
                 return
 
