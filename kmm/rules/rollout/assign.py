@@ -45,9 +45,9 @@ class Case(Struct, frozen=True):
         return Decision(self.own, reason)
 
     def give(self, revision: NodeRevision, origin: Origin) -> Decision:
+        if _follows_in_place(self, revision) or same_revision(revision, self.spec):
+            revision, origin = self.spec, Origin.SPEC
         own = self.own or Assignment(revision, origin)
-        if _follows_in_place(self, revision):
-            revision = self.spec
         if same_revision(own.revision, revision) and own.origin is not Origin.ADOPTED:
             return Decision(replace(own, revision=revision))
         return Decision(replace(own, revision=revision, origin=origin, tried=""))
