@@ -155,6 +155,7 @@ class Evidence:
             if record.trial
             and not self.is_proven(record.trial.revision, name)
             and not is_marked_for_removal(self.world["nodes"][name])
+            and name not in self.world.dead_nodes
         ]
 
     # What users do.

@@ -90,6 +90,8 @@ class Invariants:
     # The kubelets' steps.
 
     def check_gate(self, name, image):
+        if self.seen.spec and not has_rollouts(self.seen.spec):
+            self.trust_anything()  # An edit that brings a version hands the nodes to their labels.
         if self.trusted is not None and self.seen.is_admitted(name):
             self.trusted[name].add(image)
         elif self.trusted is not None:

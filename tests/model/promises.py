@@ -18,6 +18,7 @@ from tests.model.objects import (
     Violation,
     condition,
     group_of,
+    has_rollouts,
     has_version,
     is_mapped,
     is_selected,
@@ -266,7 +267,7 @@ def ready_means_that_nodes_serve(seen, name, module):
         return None
     runs_the_spec = seen.world.revision_on(name) == revision_of(spec, node)
     only_lacks_devices = runs_the_spec and seen.world.machines[name].ready
-    by_a_rollout = name in seen.canaries() and name not in seen.world.dead_nodes
+    by_a_rollout = has_rollouts(spec) and name in seen.canaries()
     if only_lacks_devices and not by_a_rollout and not JUDGES_DEVICES_OUTSIDE_ROLLOUTS:
         return None
     devices = seen.world.devices_on(name)

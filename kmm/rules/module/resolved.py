@@ -262,7 +262,10 @@ class ResolvedModule:
         if revision.config and revision.config.kernel_version == node.kernel:
             return revision
         found = self.revision(revision.id, group_of(node))
-        namesake = None if found.is_mapped else self.of_version(revision.version, node)
+        # Under a rollout, another spec of that version would be an unproven one.
+        namesake = (
+            None if found.is_mapped or self.rolling else self.of_version(revision.version, node)
+        )
         return namesake or replace(found, version=revision.version)
 
     def of_version(self, version: str, node: Node) -> NodeRevision | None:

@@ -157,7 +157,7 @@ def is_new_to_its_group(case: Case) -> Decision | None:
     if own and own.upgrade:
         return None
     ledger = case.module.ledger_to_go_by
-    safe = ledger.safe(case.group)
+    safe = ledger.safe(case.group) or case.module.ledger.good(case.group)
     first = safe or (case.spec if _has_never_served(case.module) else None)
     if first and (case.has_new_kernel or not _costs_an_in_tree_driver(case, first)):
         return case.give(first, Origin.LEDGER if safe else Origin.SPEC)

@@ -8,7 +8,7 @@ from msgspec import Struct
 from informers.resource import Key
 from kmm.rules.module.ledger import Finding, Group
 from kmm.rules.module.resolved import ResolvedModule
-from kmm.rules.module.revisions import same_revision
+from kmm.rules.module.revisions import same_driver, same_revision
 from kmm.rules.node.assignment import (
     Assignment,
     Failed,
@@ -100,7 +100,10 @@ def _excuse(upgrade: NodeUpgrade, node: UpgradingNode) -> str:
     """Say why a node that has not come up is no evidence against the revision."""
     if node.marked_for_removal:
         return "it is being removed"
-    if node.up and (node.plan.state is State.UNLOAD_FAILED or node.dependent_stuck):
+    has_old_driver = node.plan.loaded and not same_driver(node.plan.loaded, upgrade.goal)
+    if node.up and (
+        has_old_driver or node.plan.state is State.UNLOAD_FAILED or node.dependent_stuck
+    ):
         return "its old driver does not unload"
     return "it was broken before its upgrade too" if upgrade.before.broken else ""
 

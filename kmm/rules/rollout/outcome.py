@@ -7,7 +7,7 @@ from datetime import datetime
 from msgspec.structs import replace
 
 from kmm import labels
-from kmm.api.rollout import Failure, Rollout
+from kmm.api.rollout import Failure, Rollout, Upgrade
 from kmm.rules.module.conditions import CANARIES_LOST
 from kmm.rules.module.ledger import Finding, Group, Stop
 from kmm.rules.module.resolved import ResolvedModule
@@ -124,6 +124,13 @@ def concluded(
     lost = _lost_canaries(rollout, assignments)
     if len(lost) >= MOST_LOST_CANARIES and failure is None:
         failure = Failure(lost[-1], f"{CANARIES_LOST}: {', '.join(lost)}", last_good)
+    for each in rollout.nodes:
+        if (
+            each.rolling_back
+            and _is_lost(each, assignments)
+            and not (failure and failure.take_back)
+        ):
+            failure = Failure(each.node, "it went down, and was then removed", last_good, True)
     aborted = module.module.metadata.annotations.get(labels.ROLLOUT_ABORT) == rollout.attempt
     if aborted and failure is None:
         failure = Failure("", "it was aborted", last_good)
@@ -140,9 +147,12 @@ def _lost_canaries(rollout: Rollout, assignments: Mapping[str, Assignment]) -> t
     """A driver that hangs its node may have the Node deleted before the deadline."""
     if any(isinstance(each.verdict, Passed) for each in assignments.values()):
         return ()
-    down = (each.node for each in rollout.nodes if each.went_down)
-    gone = (name for name in down if not assignments.get(name, Assignment()).upgrade)
+    gone = (e.node for e in rollout.nodes if _is_lost(e, assignments) and not e.rolling_back)
     return (*rollout.lost_canaries, *gone)[:MOST_LOST_CANARIES]
+
+
+def _is_lost(listed: Upgrade, assignments: Mapping[str, Assignment]) -> bool:
+    return listed.went_down and assignments.get(listed.node, Assignment()).upgrade is None
 
 
 def _canary_passed(module: ResolvedModule) -> bool:

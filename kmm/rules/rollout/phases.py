@@ -325,7 +325,11 @@ def _turned_back(module: ResolvedModule, upgrade: NodeUpgrade, now: datetime) ->
 def _drained_again(
     module: ResolvedModule, upgrade: NodeUpgrade, now: datetime, **changes: object
 ) -> NodeUpgrade:
-    return replace(upgrade, attempt=module.attempt, began=now, phase=Draining(now), **changes)
+    turned = replace(upgrade, attempt=module.attempt, began=now, phase=Draining(now), **changes)
+    plugin = turned.goal.id.plugin
+    if plugin and plugin.role == "device-plugin":
+        return turned
+    return replace(turned, before=replace(turned.before, resources=()))
 
 
 def _enter(assignment: Assignment, phase: Draining | Reloading, why: str = "") -> Advance:
