@@ -31,17 +31,20 @@ def is_current(worker: Worker, node: Node) -> bool:
 
 
 def rebooted(view: ModuleOnNode) -> bool:
-    entry = view.recorded
-    return entry is not None and not in_this_boot(entry, view.node, entry.last_transition_time)
+    """Whether the node has booted since it last had the kernel module."""
+    if entry := view.recorded:
+        return not in_this_boot(entry, view.node, entry.last_transition_time)
+    boot_id = view.assignment.boot_id if view.assignment else ""
+    return boot_id not in ("", view.node.status.node_info.boot_id)
 
 
 def lacks_record(view: ModuleOnNode, module: Key) -> bool:
     """Whether the node serves from a load whose record is lost. A loader will find that load."""
-    worker, boot_id = view.worker, view.assignment.boot_id if view.assignment else ""
+    worker = view.worker
     return (
         view.recorded is None
         and view.node.metadata.labels.get(labels.ready(*module)) == ""
-        and boot_id in ("", view.node.status.node_info.boot_id)
+        and not rebooted(view)
         and not (worker and worker.exit)
     )
 

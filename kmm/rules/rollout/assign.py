@@ -284,6 +284,8 @@ def _kept_current(case: Case, assignment: Assignment) -> Assignment:
     if case.is_loaded:
         boot_id = node.node.status.node_info.boot_id
         assignment = replace(assignment, boot_id=boot_id, before_boot=None)
+    elif not assignment.revision.has_loader:
+        assignment = replace(assignment, boot_id="")
     if node.devices.offered < node.devices.best:
         assignment = replace(assignment, best_devices=node.devices.best)
     if same_revision(assignment.revision, case.spec) and assignment.upgrade is None:
