@@ -5,6 +5,7 @@ is normally the Module's version. When a rollout needs a second DaemonSet for th
 that one selects the version followed by the plugin's hash.
 """
 
+import itertools
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -91,9 +92,15 @@ class PluginSets:
         is_the_one = rivals == [plugin] or (
             plugin == id_of(self.current).plugin and not self.never_updated
         )
-        if is_the_one and plain not in map(slot_of, self.daemon_sets):
+        taken = set(map(slot_of, self.daemon_sets))
+        if is_the_one and plain not in taken:
             return plain
-        return Slot(plugin.role, f"{plugin.version[:52]}-{plugin.spec_hash}".removeprefix("-"))
+        # A DaemonSet that was updated in place keeps the slot of the plugin that it first ran.
+        spares = (f"{plugin.version[:48]}-{number}" for number in itertools.count(2))
+        prefixes = itertools.chain([plugin.version[:52]], spares)
+        slots = (Slot(plugin.role, f"{each}-{plugin.spec_hash}".lstrip("-")) for each in prefixes)
+        unidentified = set(map(slot_of, self.unidentified))
+        return next(each for each in slots if each not in taken - unidentified)
 
     def slot_for_version(self, role: labels.Role | None, version: str, kept: str | None) -> Slot:
         """Under the other strategies: return the slot of the one DaemonSet for a version.

@@ -129,7 +129,7 @@ def _for_revisions(
 def _updated_in_place(module: ResolvedModule, in_use: InUse) -> PluginRevision | None:
     """Return the plugin whose DaemonSet takes the spec's, after an edit of the plugin alone."""
     sets, spec = module.plugin_sets, module.revision_id.plugin
-    if spec is None or module.rolls_plugin or sets.running(spec):
+    if spec is None or module.rolls_plugin or module.stopped or sets.running(spec):
         return None
     alike = [each for each in sets.run if each and each.role == spec.role]
     # A new plugin never runs on the kernel module that its edit replaces.

@@ -284,7 +284,7 @@ def _under_way(
         kept, has_canary = kept + (not called_off), has_canary or (canary and not called_off)
         phase, waiting_for = upgrade.phase, truncate(nodes.waiting_for.get(name, ""))
         is_down = node.down_with_new_load or (name in was_down and not node.up)
-        is_on_trial = _has_spec(module, node) or upgrade.purpose is Purpose.TAKE_BACK
+        is_on_trial = (canary and _has_spec(module, node)) or upgrade.purpose is Purpose.TAKE_BACK
         yield Upgrade(
             node=name,
             phase="Done" if called_off else _LISTED_AS[type(phase)],
@@ -296,7 +296,7 @@ def _under_way(
                 phase.healthy_since if isinstance(phase, Verifying) else None
             ),
             waiting_for="its upgrade is called off" if called_off else waiting_for,
-            went_down=is_down and canary and is_on_trial,
+            went_down=is_down and is_on_trial,
         )
 
 

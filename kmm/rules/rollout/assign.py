@@ -269,7 +269,8 @@ def _gather(module: ResolvedModule, node: ModuleOnNode) -> Case:
     )
     if own:
         # Nothing that an upgrade knows of its goal or its way back holds on another kernel.
-        revision = module.for_kernel_of(node.node, own.revision)
+        known = upgrade.fallback if upgrade and has_new_kernel else own.revision
+        revision = module.for_kernel_of(node.node, known)
         own = replace(own, revision=revision, upgrade=upgrade)
         own = replace(own, upgrade=None, before_boot=None) if has_new_kernel else own
     selection, spec = select(module, node, own), module.current(node.node)

@@ -58,9 +58,10 @@ def disturbs_users(module: ResolvedModule, node: ModuleOnNode, goal: NodeRevisio
         module.plugin_sets,
     )
     old, new = own.revision.id.plugin, goal.id.plugin
-    if own.revision.has_loader and loaded is None:
+    is_looked_for = kernel_state.lacks_record(node, module.key)
+    if own.revision.has_loader and loaded is None and not is_looked_for:
         return False  # Nothing is in the kernel for them to use, as just after a boot.
-    if not same_driver(loaded, goal) or not (old and new):
+    if not same_driver(own.revision if is_looked_for else loaded, goal) or not (old and new):
         return True
     has_new_names = own.resource_names not in ((), module.policy.resource_names)
     check = module.policy.health_check
