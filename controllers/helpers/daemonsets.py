@@ -6,10 +6,12 @@ wrote and the generation that it gave: anybody else's edit moves the generation 
 
 from dataclasses import dataclass, replace
 
+from msgspec import structs
+
 from informers.resource import Key
 from informers.writes import Create, Patch, ReplaceFields, Request
 from kmm import labels
-from kmm.api.core import DAEMON_SETS, DaemonSet, Json
+from kmm.api.core import DAEMON_SETS, DaemonSet, Json, Toleration
 from kmm.api.module import MODULES
 from kmm.api.revision import Snapshot
 from kmm.manifests.daemonset import ON_DELETE, ROLLING_UPDATE, daemon_set
@@ -53,15 +55,18 @@ class DesiredSet:
 
 
 def desired_set(
-    module: ResolvedModule, snapshot: Snapshot, schedule: str, port: int = DEFAULT_HEALTH_PORT
+    module: ResolvedModule,
+    snapshot: Snapshot,
+    schedule: str,
+    port: int = DEFAULT_HEALTH_PORT,
+    more_tolerations: tuple[Toleration, ...] = (),
 ) -> DesiredSet:
     plugin, stored = plugin_of(snapshot), module.module
     assert plugin is not None
     assert stored is not None
     has_loader = bool(snapshot.driver)
-    body = daemon_set(
-        module.key, module.spec, plugin, schedule, has_loader=has_loader, health_port=port
-    )
+    spec = structs.replace(module.spec, tolerations=module.spec.tolerations + more_tolerations)
+    body = daemon_set(module.key, spec, plugin, schedule, has_loader=has_loader, health_port=port)
     annotations = {labels.PLUGIN_REVISION: encode(id_of(snapshot).plugin) or ""}
     if port != DEFAULT_HEALTH_PORT:
         annotations[labels.HEALTH_PORT] = str(port)

@@ -9,7 +9,7 @@ from controllers.helpers.daemonsets import DesiredSet
 from informers.resource import Key
 from informers.writes import Action, Delete, Patch, Request, Write, remove_finalizers
 from kmm import labels
-from kmm.api.core import DAEMON_SETS, DaemonSet, Node, Pod
+from kmm.api.core import DAEMON_SETS, DaemonSet, Node, Pod, Toleration
 from kmm.api.revision import Snapshot
 from kmm.manifests.daemonset import ON_DELETE, ROLLING_UPDATE
 from kmm.rules import pods, taints
@@ -17,7 +17,7 @@ from kmm.rules.module import plugins
 from kmm.rules.module.conditions import Problem
 from kmm.rules.module.plugins import InUse, NeededSet
 from kmm.rules.module.resolved import ResolvedModule
-from kmm.rules.node.assignment import encode
+from kmm.rules.node.assignment import assignment_of, encode
 from kmm.rules.node.model import NodePlan
 from kmm.rules.states import State
 from kmm.rules.text import join_first
@@ -95,7 +95,8 @@ def plan_plugin(seen: Observation) -> PluginPlan:
         port = plugins.DEFAULT_HEALTH_PORT
         if seen.role == "dra":
             port = plugins.health_port(module, needed.existing, seen.neighbours)
-        desired = daemonsets.desired_set(module, needed.snapshot, needed.schedule, port)
+        kept = () if needed.existing else _tolerations_of_kept_nodes(seen)
+        desired = daemonsets.desired_set(module, needed.snapshot, needed.schedule, port, kept)
         write, problem = _converge(seen, needed, desired)
         plan.writes += [write] if write else []
         plan.problems += [problem] if problem else []
@@ -136,7 +137,8 @@ def _needs_no_update(seen: Observation, existing: DaemonSet, desired: DesiredSet
     if daemonsets.is_as_written(existing, desired):
         return True
     # A DaemonSet stops its Pods at once on the nodes whose taints it no longer tolerates.
-    if (seen.module.paused or seen.removals_held) and daemonsets.is_untouched(existing):
+    is_held = seen.module.paused or seen.removals_held or _would_drop_a_kept_node(seen, existing)
+    if is_held and daemonsets.is_untouched(existing):
         return existing.metadata.controller is not None
     # One from before the Module turned Rolling finishes any update that it has begun.
     status = existing.status
@@ -144,6 +146,27 @@ def _needs_no_update(seen: Observation, existing: DaemonSet, desired: DesiredSet
     updating = updating or status.observed_generation < existing.metadata.generation
     as_before = daemonsets.is_as_written(existing, desired.with_strategy(ROLLING_UPDATE))
     return seen.module.rolls_plugin and as_before and updating
+
+
+def _would_drop_a_kept_node(seen: Observation, existing: DaemonSet) -> bool:
+    """A node that is about to stop its plugin may yet find users, when its Pods are read."""
+    had, has = existing.spec.template.spec.tolerations, seen.module.spec.pod_tolerations
+    return any(
+        seen.plan_on(node).state in (State.WAITING_FOR_HOLDERS, State.STOPPING_PLUGIN)
+        for node in (seen.nodes if set(had) - {*has, taints.UPGRADING} else ())
+        if set(taints.untolerated(node, has)) - set(taints.untolerated(node, had))
+        and pods.runs_on(existing, node.metadata.labels)
+    )
+
+
+def _tolerations_of_kept_nodes(seen: Observation) -> tuple[Toleration, ...]:
+    """Return what the spec has lost, and a DaemonSet that is made again needs for those nodes."""
+    if not (seen.kept_for_users or seen.removals_held):
+        return ()
+    key, has = seen.module.key, seen.module.spec.pod_tolerations
+    barred = (assignment_of(node, key) for node in seen.nodes if taints.untolerated(node, has))
+    had = (each for assignment in barred if assignment for each in assignment.tolerations)
+    return tuple(dict.fromkeys(each for each in had if each not in has))
 
 
 def _progress(module: ResolvedModule, existing: DaemonSet) -> Problem | None:

@@ -9,6 +9,7 @@ from tests.model.history import play
 
 HISTORIES = int(os.environ.get("HISTORIES", 200))
 BATCH = 50
+RARE_SEQUENCES = (372, 625, 935, 1280, 1952, 3079, 3520, 3754, 4462, 6944)
 
 
 @pytest.mark.parametrize("first", range(0, HISTORIES, BATCH))
@@ -16,6 +17,12 @@ def test_the_invariants_hold_at_every_step_and_it_converges(first):
     with structlog.testing.capture_logs():
         for seed in range(first, first + BATCH):
             play(seed)
+
+
+@pytest.mark.parametrize("seed", RARE_SEQUENCES)
+def test_they_hold_through_sequences_that_only_a_long_run_meets(seed):
+    with structlog.testing.capture_logs():
+        play(seed)
 
 
 def test_a_seed_always_gives_the_same_history():
