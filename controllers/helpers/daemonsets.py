@@ -6,7 +6,7 @@ wrote and the generation that it gave: anybody else's edit moves the generation 
 
 from dataclasses import dataclass, replace
 
-from msgspec import structs
+from msgspec import convert, structs, to_builtins
 
 from informers.resource import Key
 from informers.writes import Create, Patch, ReplaceFields, Request
@@ -38,6 +38,10 @@ class DesiredSet:
     def pod_spec(self) -> Json:
         spec: Json = self.body["spec"]["template"]["spec"]
         return spec
+
+    @property
+    def tolerations(self) -> tuple[Toleration, ...]:
+        return convert(to_builtins(self.pod_spec["tolerations"]), tuple[Toleration, ...])
 
     @property
     def hash(self) -> str:

@@ -134,11 +134,15 @@ class _Story:
             self._plane.kubectl("delete", kinds, "--all-namespaces", "-l", workload.SELECTOR)
         for module in list(self._client.list(MODULES)):
             self._client.delete(MODULES, module)
-        self._narrator.follow(self._fleet, "deletion", lambda: not list(self._client.list(MODULES)))
+        # What stays in the kernel until the boot keeps the drivers that it needs there too.
+        kept = {
+            m.metadata.key for m in self._modules if m.spec.upgrade_policy.strategy == "OnReboot"
+        }
+        self._narrator.follow(self._fleet, "deletion", lambda: kept.isdisjoint(self._stored()))
         for node in self._fleet.nodes.values():
-            kept = (m for m in self._modules if m.spec.upgrade_policy.strategy == "OnReboot")
-            if any(module.metadata.key in node.loaded for module in kept):
+            if not kept.isdisjoint(node.loaded):
                 node.reboot()
+        self._narrator.follow(self._fleet, "deletion", lambda: not self._stored())
         if any(module.spec.dra for module in self._modules):
             self._narrator.say(
                 f"A kubelet keeps a stopped DRA driver's ResourceSlices for {WIPE_SECONDS:.0f} s"
@@ -152,6 +156,9 @@ class _Story:
             "Nothing is left: no Module, DaemonSet, Pod, DeviceClass, label or kernel module",
             "bold green",
         )
+
+    def _stored(self) -> set[Key]:
+        return {module.metadata.key for module in self._client.list(MODULES)}
 
     def _upgrade_twice(self, module: Module) -> None:
         key = module.metadata.key
