@@ -145,7 +145,8 @@ class Kubelet:
         if image not in machine.pulled:
             machine.pulled.add(image)
             machine.record("pull", run.pod.module, image)
-        container.pulled = True
+        # Another Pod may have brought the image while this pull was stalled.
+        container.pulled, container.stalled = True, False
         return True
 
     def _stop(self, run: PodRun, *, gracefully: bool) -> None:
