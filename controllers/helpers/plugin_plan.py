@@ -137,10 +137,9 @@ def _needs_no_update(seen: Observation, existing: DaemonSet, desired: DesiredSet
     if daemonsets.is_as_written(existing, desired):
         return True
     # A DaemonSet stops its Pods at once on the nodes whose taints it no longer tolerates.
-    is_held = (
+    if daemonsets.is_untouched(existing) and (
         seen.module.paused or seen.removals_held or _would_drop_a_node(seen, existing, desired)
-    )
-    if is_held and daemonsets.is_untouched(existing):
+    ):
         return existing.metadata.controller is not None
     # One from before the Module turned Rolling finishes any update that it has begun.
     status = existing.status
@@ -153,9 +152,11 @@ def _needs_no_update(seen: Observation, existing: DaemonSet, desired: DesiredSet
 def _would_drop_a_node(seen: Observation, existing: DaemonSet, desired: DesiredSet) -> bool:
     """A node that is about to stop its plugin may yet find users, when its Pods are read."""
     had, has = existing.spec.template.spec.tolerations, desired.tolerations
+    if set(had) <= set(has):
+        return False
     return any(
         seen.plan_on(node).state in (State.WAITING_FOR_HOLDERS, State.STOPPING_PLUGIN)
-        for node in (seen.nodes if set(had) - set(has) else ())
+        for node in seen.nodes
         if set(taints.untolerated(node, has)) - set(taints.untolerated(node, had))
         and pods.runs_on(existing, node.metadata.labels)
     )

@@ -99,8 +99,8 @@ class PluginSets:
         spares = (f"{plugin.version[:48]}-{number}" for number in itertools.count(2))
         prefixes = itertools.chain([plugin.version[:52]], spares)
         slots = (Slot(plugin.role, f"{each}-{plugin.spec_hash}".lstrip("-")) for each in prefixes)
-        unidentified = set(map(slot_of, self.unidentified))
-        return next(each for each in slots if each not in taken - unidentified)
+        occupied = taken - set(map(slot_of, self.unidentified))
+        return next(each for each in slots if each not in occupied)
 
     def slot_for_version(self, role: labels.Role | None, version: str, kept: str | None) -> Slot:
         """Under the other strategies: return the slot of the one DaemonSet for a version.
