@@ -290,13 +290,22 @@ def _kept_current(case: Case, assignment: Assignment) -> Assignment:
     if node.devices.offered < node.devices.best:
         assignment = replace(assignment, best_devices=node.devices.best)
     if same_revision(assignment.revision, case.spec) and assignment.upgrade is None:
-        assignment = replace(assignment, resource_names=module.policy.resource_names)
+        assignment = replace(assignment, resource_names=_resource_names(case, assignment))
     if _may_learn_resources(case, assignment):
         assignment = replace(assignment, other_resources=node.node.extended_resources)
     if case.selection.held:
         return assignment
     tolerations = module.spec.pod_tolerations
     return replace(assignment, selector_hash=module.selector_hash, tolerations=tolerations)
+
+
+def _resource_names(case: Case, assignment: Assignment) -> tuple[str, ...]:
+    """What was learnt of a plugin that the spec has dropped could not be learnt again."""
+    module, have = case.module, case.node.node.metadata.labels
+    still_runs = labels.plugin_target(*module.key, "device-plugin") in have
+    if still_runs and not module.spec.device_plugin:
+        return module.resource_names or assignment.resource_names
+    return module.policy.resource_names
 
 
 def _may_learn_resources(case: Case, assignment: Assignment) -> bool:
