@@ -52,7 +52,7 @@ class PodWrites(Struct, frozen=True):
                     action = actions.action(kind.lower(), why, snapshot, key, image=image)
                     yield self._create(key, pod, action, worker_name(kind, node, key, taken=True))
                 case StartPull(images):
-                    pod = pull_pod(module, images, node, self.settings)
+                    pod = pull_pod(module, images, snapshot.node, self.settings)
                     named = ", ".join(each["image"] for each in pod["spec"]["containers"])
                     why = "nothing is stopped before its successor is on the node"
                     action = actions.action("pull", why, snapshot, key, image=named)

@@ -1,5 +1,7 @@
 """What a worker that succeeded tells the manager, as its container's termination message."""
 
+from enum import StrEnum
+
 import msgspec
 from msgspec.structs import replace
 
@@ -10,6 +12,22 @@ from kmm.api.nmc import Entry
 MAX_BYTES = 4096
 """The kubelet keeps no more of a termination message."""
 _WARNING_CHARACTERS = 400
+_QUOTE_CHARACTERS = 800
+_MOST_FINDINGS = 4
+
+
+class Fault(StrEnum):
+    IMAGE = "image"
+    """Any node with this kernel would refuse it."""
+    NODE = "node"
+    """Something on this node is in the way. It says nothing about the image."""
+
+
+class Finding(Value, frozen=True):
+    """One reason why a load would fail."""
+
+    fault: Fault
+    message: str
 
 
 class WorkerReport(Value, frozen=True):
@@ -20,13 +38,32 @@ class WorkerReport(Value, frozen=True):
     warning: str = ""
     firmware_folder: str = ""
     """Where on the node the load has put its firmware."""
+    findings: tuple[Finding, ...] = ()
+    """What the check has against the image on this node."""
+    oops: str = ""
+    """The kernel's lines about an oops or BUG in the Module's own code."""
 
     def encode(self) -> bytes:
-        report = replace(self, warning=self.warning[:_WARNING_CHARACTERS])
-        whole = msgspec.json.encode(report)
-        if len(whole) <= MAX_BYTES or report.earlier is None:
-            return whole
-        return msgspec.json.encode(replace(report, earlier=_abridged(report.earlier), warning=""))
+        """Return JSON that fits a termination message. Cut short, it would read as no report."""
+        characters = _QUOTE_CHARACTERS
+        report = self._shortened(characters)
+        if report.earlier and len(msgspec.json.encode(report)) > MAX_BYTES:
+            report = replace(report, earlier=_abridged(report.earlier), warning="")
+        # In JSON a character takes up to six bytes.
+        while len(message := msgspec.json.encode(report)) > MAX_BYTES and characters > 1:
+            characters //= 2
+            report = report._shortened(characters)
+        return message
+
+    def _shortened(self, characters: int) -> "WorkerReport":
+        # The image's faults come first, since they decide for the whole group.
+        kept = sorted(self.findings, key=lambda each: each.fault is Fault.NODE)[:_MOST_FINDINGS]
+        return replace(
+            self,
+            warning=self.warning[: min(characters, _WARNING_CHARACTERS)],
+            findings=tuple(replace(each, message=each.message[:characters]) for each in kept),
+            oops=self.oops[:characters],
+        )
 
     @classmethod
     def decode(cls, message: str) -> "WorkerReport":

@@ -1,5 +1,6 @@
 """The Pods that load and unload a kernel module on one node, or reboot the node."""
 
+from collections.abc import Sequence
 from functools import lru_cache
 from itertools import pairwise
 from typing import Any
@@ -19,7 +20,8 @@ from kmm.rules import names, taints
 from kmm.rules.pods import Action
 
 CONFIG_PATH = "/etc/kmm-worker/config.yaml"
-_RECORDS = "/run/kmm"
+CONFIG_MOUNT: Json = {"name": "config", "mountPath": "/etc/kmm-worker", "readOnly": True}
+RECORDS = "/run/kmm"
 _FIRMWARE_CLASS = "/sys/module/firmware_class/parameters"
 _FIRMWARE_VOLUMES = ("lib-firmware", "spare-firmware")
 
@@ -68,24 +70,18 @@ def worker_pod(
 ) -> dict[str, Any]:
     """Return the Pod, without an owner. The secret is the Module's, which may be newer."""
     entry = replace(entry, boot_id=node.status.node_info.boot_id)
-    secrets = dict.fromkeys(
-        each for each in (entry.image_repo_secret, secret) if each and each.name
-    )
     tolerations = (*entry.tolerations, taints.UPGRADING)
     annotations = {
-        labels.WORKER_ENTRY: msgspec.json.encode(entry).decode(),
+        **entry_annotations(entry),
         labels.WORKER_HASH: fingerprint(entry, secret, settings),
-        labels.WORKER_CONFIG: _yaml(entry.config),
         labels.WORKER_TOLERATIONS: _yaml(entry.tolerations),
         labels.WORKER_MODULE_VERSION: entry.version,
     }
-    if order := entry.config.modprobe.modules_loading_order:
-        lines = (f"softdep {module} pre: {needed}\n" for module, needed in pairwise(order))
-        annotations[labels.MODULES_ORDER] = "".join(lines)
     if action == "Reboot":
         containers = _reboot(entry, settings)
     else:
-        containers = _modprobe(action, entry, node, settings)
+        containers = kmod_containers(action, entry, node, settings)
+        containers["terminationGracePeriodSeconds"] = _GRACE_SECONDS
     return {
         "metadata": {
             "name": worker_name(action, node.metadata.name, entry.key),
@@ -105,11 +101,27 @@ def worker_pod(
             "serviceAccountName": entry.service_account_name,
             "automountServiceAccountToken": False,
             "enableServiceLinks": False,
-            "imagePullSecrets": list(secrets),
+            "imagePullSecrets": pull_secrets(entry.image_repo_secret, secret),
             "tolerations": [taints.EVERYTHING] if action in ("Unload", "Reboot") else tolerations,
             **containers,
         },
     }
+
+
+def entry_annotations(entry: Entry) -> dict[str, str]:
+    """Return the annotations that become the files in which a worker finds its task."""
+    annotations = {
+        labels.WORKER_ENTRY: msgspec.json.encode(entry).decode(),
+        labels.WORKER_CONFIG: _yaml(entry.config),
+    }
+    if order := entry.config.modprobe.modules_loading_order:
+        lines = (f"softdep {module} pre: {needed}\n" for module, needed in pairwise(order))
+        annotations[labels.MODULES_ORDER] = "".join(lines)
+    return annotations
+
+
+def pull_secrets(*secrets: Reference | None) -> list[Reference]:
+    return list(dict.fromkeys(each for each in secrets if each and each.name))
 
 
 @lru_cache(256)
@@ -117,7 +129,7 @@ def _yaml(value: object) -> str:
     return msgspec.yaml.encode(value).decode()
 
 
-def _extractor(action: Action, entry: Entry, node: Node) -> Json:
+def _extractor(action: str, entry: Entry, node: Node) -> Json:
     # An unloader needs what was loaded, not what the tag means today.
     policy = entry.config.image_pull_policy
     if not policy or (action == "Unload" and policy == "Always"):
@@ -150,11 +162,13 @@ def _annotation_files(name: str, annotations: dict[str, str]) -> Json:
     return {"name": name, "downwardAPI": {"items": items}}
 
 
-def _host_path(name: str, path: str, kind: str) -> Json:
+def host_path(name: str, path: str, kind: str) -> Json:
     return {"name": name, "hostPath": {"path": path, "type": kind}}
 
 
-def _worker(arguments: list[str], entry: Entry, security: Json, settings: Settings) -> Json:
+def worker_container(
+    arguments: list[str], entry: Entry, security: Json, settings: Settings
+) -> Json:
     return {
         "name": "worker",
         "image": settings.worker_image,
@@ -175,32 +189,42 @@ def _reboot(entry: Entry, settings: Settings) -> Json:
         # The runtime's default profile forbids a signal to a process outside the container.
         "appArmorProfile": {"type": "Unconfined"},
     }
-    return {"hostPID": True, "containers": [_worker(["reboot"], entry, security, settings)]}
+    return {
+        "hostPID": True,
+        "containers": [worker_container(["reboot"], entry, security, settings)],
+    }
 
 
-def _modprobe(action: Action, entry: Entry, node: Node, settings: Settings) -> Json:
-    modprobe = entry.config.modprobe
-    config_files = {"config.yaml": labels.WORKER_CONFIG, "entry.json": labels.WORKER_ENTRY}
+def config_volume() -> Json:
+    files = {"config.yaml": labels.WORKER_CONFIG, "entry.json": labels.WORKER_ENTRY}
+    return _annotation_files("config", files)
+
+
+def kmod_containers(
+    action: str, entry: Entry, node: Node, settings: Settings, flags: Sequence[str] = ()
+) -> Json:
+    """Return the containers and volumes of a Pod that runs `kmod load`, `unload` or `check`."""
+    modprobe, only_looks = entry.config.modprobe, action == "Check"
     volumes: list[Json] = [
-        _annotation_files("config", config_files),
-        _host_path("lib-modules", "/lib/modules", "Directory"),
-        _host_path("records", _RECORDS, "DirectoryOrCreate"),
+        config_volume(),
+        host_path("lib-modules", "/lib/modules", "Directory"),
+        host_path("records", RECORDS, "DirectoryOrCreate"),
         {"name": "tmp", "emptyDir": {}},
     ]
     mounts: list[Json] = [
-        {"name": "config", "mountPath": "/etc/kmm-worker", "readOnly": True},
+        CONFIG_MOUNT,
         {"name": "lib-modules", "mountPath": "/lib/modules", "readOnly": True},
         {"name": "lib-modules", "mountPath": "/host/lib/modules", "readOnly": True},
-        {"name": "records", "mountPath": _RECORDS},
+        {"name": "records", "mountPath": RECORDS, **({"readOnly": True} if only_looks else {})},
         {"name": "tmp", "mountPath": "/tmp"},
     ]
-    checks_signatures = action == "Load" and entry.config.in_tree
+    checks_signatures = only_looks or (action == "Load" and entry.config.in_tree)
     for name, (path, kind) in (
         _NODE_CONFIG | (_NODE_SECURITY if checks_signatures else {})
     ).items():
-        volumes.append(_host_path(name, path, kind))
+        volumes.append(host_path(name, path, kind))
         mounts.append({"name": name, "mountPath": f"/host{path}", "readOnly": True})
-    arguments = ["kmod", action.lower(), CONFIG_PATH]
+    arguments = ["kmod", action.lower(), CONFIG_PATH, *flags]
     # With a modprobedDir the worker fills /etc/modprobe.d itself, the order included.
     if modprobe.modules_loading_order and not modprobe.modprobed_dir:
         volumes.append(_annotation_files("modules-order", {"softdep.conf": labels.MODULES_ORDER}))
@@ -208,27 +232,39 @@ def _modprobe(action: Action, entry: Entry, node: Node, settings: Settings) -> J
     if modprobe.firmware_path:
         folder = entry.firmware_folder or settings.firmware_host_path
         for name, path in zip(_FIRMWARE_VOLUMES, firmware_folders(folder), strict=False):
-            volumes.append(_host_path(name, path, "DirectoryOrCreate"))
+            volumes.append(host_path(name, path, "DirectoryOrCreate"))
             mounts.append({"name": name, "mountPath": path})
         arguments += ["--firmware-path", verbatim(folder)]
+    if modprobe.firmware_path and not only_looks:
         # containerd makes even a privileged container's /sys read-only. The unloader, which puts
         # firmware_class.path back, gets it outside /sys and so needs no privilege.
         path = _FIRMWARE_CLASS if action == "Load" else "/host/firmware_class"
-        volumes.append(_host_path("firmware-class", _FIRMWARE_CLASS, "Directory"))
+        volumes.append(host_path("firmware-class", _FIRMWARE_CLASS, "Directory"))
         mounts.append({"name": "firmware-class", "mountPath": path})
-    worker = _worker(arguments, entry, _modprobe_rights(action, entry, settings), settings)
+    worker = worker_container(arguments, entry, _modprobe_rights(action, entry, settings), settings)
     spec = {
         "containers": [{**worker, "volumeMounts": mounts}],
         "volumes": volumes,
-        "terminationGracePeriodSeconds": _GRACE_SECONDS,
     }
-    if action == "Load" or not entry.unload_from:
+    if action != "Unload" or not entry.unload_from:
         spec["initContainers"] = [_extractor(action, entry, node)]
     return spec
 
 
-def _modprobe_rights(action: Action, entry: Entry, settings: Settings) -> Json:
+def least_rights(capability: str, settings: Settings) -> Json:
+    return {
+        "capabilities": {"drop": ["ALL"], "add": [capability]},
+        "allowPrivilegeEscalation": False,
+        "runAsUser": settings.run_as_user,
+        "seLinuxOptions": {"type": settings.se_linux_type},
+    }
+
+
+def _modprobe_rights(action: str, entry: Entry, settings: Settings) -> Json:
     modprobe = entry.config.modprobe
+    if action == "Check":
+        # The copies of the image's files belong to the image's user.
+        return least_rights("DAC_OVERRIDE", settings)
     # The commands in a modprobe.d file create device nodes and the like.
     if modprobe.modprobed_dir or (modprobe.firmware_path and action == "Load"):
         return {"privileged": True, "runAsUser": settings.run_as_user}

@@ -2,7 +2,7 @@ import pytest
 
 from kmm.api.loader import Modprobe
 from kmm.api.nmc import Entry, ModuleConfig
-from kmm.api.worker_report import MAX_BYTES, WorkerReport
+from kmm.api.worker_report import MAX_BYTES, Fault, Finding, WorkerReport
 
 
 def entry(parameters):
@@ -28,3 +28,14 @@ def test_a_report_that_is_too_long_still_names_the_build():
 @pytest.mark.parametrize("message", ["", "done", "[]", '{"recorded": 3}'])
 def test_any_other_message_reports_nothing(message):
     assert WorkerReport.decode(message) == WorkerReport()
+
+
+@pytest.mark.parametrize("character", ["a", "é", "\x01"])
+def test_long_findings_are_cut_and_those_of_the_image_are_kept(character):
+    text = character * 9000
+    findings = (*[Finding(Fault.NODE, text)] * 50, Finding(Fault.IMAGE, text))
+    message = WorkerReport(warning=text, findings=findings, oops=text).encode()
+    assert len(message) <= MAX_BYTES
+    report = WorkerReport.decode(message.decode())
+    assert [each.fault for each in report.findings[:2]] == [Fault.IMAGE, Fault.NODE]
+    assert report.oops.startswith(character * 100)

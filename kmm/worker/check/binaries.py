@@ -4,10 +4,10 @@ import os
 import re
 from collections.abc import Collection, Iterator, Sequence
 
+from kmm.api.worker_report import Fault, Finding
 from kmm.worker import module_file
 from kmm.worker.check import signatures
 from kmm.worker.check.binary import Binary, read_binary
-from kmm.worker.check.findings import Fault, Finding
 from kmm.worker.check.kernel_abi import KernelAbi, read_kernel_abi
 from kmm.worker.job import Job
 from kmm.worker.module_file import Match

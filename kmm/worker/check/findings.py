@@ -1,22 +1,9 @@
 """What the check has against a load, and whose fault that is."""
 
 from collections.abc import Iterable
-from enum import StrEnum
-from typing import NamedTuple
 
+from kmm.api.worker_report import Finding
 from kmm.worker.errors import WorkerError
-
-
-class Fault(StrEnum):
-    IMAGE = "image"
-    """Any node with this kernel would refuse it."""
-    NODE = "node"
-    """Something on this node is in the way. It says nothing about the image."""
-
-
-class Finding(NamedTuple):
-    fault: Fault
-    message: str
 
 
 class Refused(WorkerError):

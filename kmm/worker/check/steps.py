@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
+from kmm.api.worker_report import Fault, Finding
 from kmm.worker import firmware_setup, in_tree, modprobe, other_builds
 from kmm.worker.check import binaries
-from kmm.worker.check.findings import Fault, Finding, Refused
+from kmm.worker.check.findings import Refused
 from kmm.worker.errors import WorkerError
 from kmm.worker.firmware import FirmwareFolder
 from kmm.worker.job import Job
