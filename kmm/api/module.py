@@ -6,6 +6,7 @@ import msgspec
 
 from informers.resource import Meta, Resource, Value
 from kmm.api.core import Json, Reference, Toleration
+from kmm.api.kernel_updates import KernelUpdates
 from kmm.api.loader import ModuleLoader
 from kmm.api.nmc import GROUP
 from kmm.api.rollout import HeldRemoval, Rollout, UpgradePolicy
@@ -88,6 +89,8 @@ class ModuleSpec(Value, frozen=True):
     startup_taint: str = ""
     """The key of a taint that new nodes are born with. The Module's Pods tolerate it, and it is
     removed once every Module that names it and selects the node serves there."""
+    kernel_updates: KernelUpdates | None = None
+    """What to do about kernels that nodes have installed and will boot. An edit reloads nothing."""
 
     @property
     def pod_tolerations(self) -> tuple[Toleration, ...]:
@@ -100,6 +103,10 @@ class ModuleSpec(Value, frozen=True):
         """That of the Pods that pull images and check a node. It may bring pull Secrets."""
         runs_as = self.module_loader or self.dra or self.device_plugin
         return (runs_as and runs_as.service_account_name) or "default"
+
+    @property
+    def prepares_kernels(self) -> bool:
+        return bool(self.module_loader and self.kernel_updates and self.kernel_updates.prepare)
 
     @property
     def version(self) -> str:

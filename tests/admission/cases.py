@@ -77,6 +77,8 @@ def window(**fields):
 
 
 VALID = {
+    "kernel updates": module(kernelUpdates={"prepare": True, "holdReboots": "72h"}),
+    "kernel updates turned off": module(kernelUpdates={"prepare": False, "holdReboots": ""}),
     "a window with ranges that wrap": window(schedule="50-10/5 22-2 28-3 nov-feb sat-sun"),
     "a window": window(schedule="*/15 2,14 1-7 jan-Mar SUN", timeZone="America/Port-au-Prince"),
     "every control of a rollout": policy(
@@ -259,6 +261,14 @@ REFUSED = {
         }.items()
         for text in texts
     },
+    **{
+        f"a hold of {text!r}": (
+            module(kernelUpdates={"prepare": True, "holdReboots": text}),
+            "spec.kernelUpdates.holdReboots",
+        )
+        for text in ("0h", "72", "3d", "-1h")
+    },
+    "a hold without prepare": (module(kernelUpdates={"holdReboots": "1h"}), "spec.kernelUpdates"),
     "no time to drain": (policy(drainTimeoutSeconds=0), f"{POLICY}.drainTimeoutSeconds"),
     "a topology key with a space": (policy(topologyKey="a b"), f"{POLICY}.topologyKey"),
     "a reboot without a rollout": (policy(strategy="Manual", reload="Reboot"), POLICY),

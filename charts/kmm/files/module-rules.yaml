@@ -344,6 +344,10 @@ validations:
     ".timeZone: is no time zone; give a name of the tz database, such as Europe/Berlin"'
 - expression: object.?spec.?upgradePolicy.optMap(self, self.?minReadySeconds.orValue(15) < self.?progressDeadlineSeconds.orValue(600)).orValue(true)
   message: 'spec.upgradePolicy: no node could be healthy in time; make progressDeadlineSeconds (600 by default) greater than minReadySeconds (15 by default)'
+- expression: object.?spec.?kernelUpdates.?holdReboots.optMap(self, self == '' || self.matches(r'^([0-9]{1,4}h)?([0-9]{1,5}m)?([0-9]{1,6}s)?$') && self.matches(r'[1-9]')).orValue(true)
+  message: 'spec.kernelUpdates.holdReboots: is no duration; write it like 72h or 1h30m'
+- expression: object.?spec.?kernelUpdates.optMap(self, self.?prepare.orValue(false) || !self.?holdReboots.optMap(it, size(it) > 0).orValue(false)).orValue(true)
+  message: 'spec.kernelUpdates: has holdReboots, but nothing looks for the kernels to hold; set prepare to true'
 - expression: oldObject == null || !oldObject.?spec.?moduleLoader.hasValue() || !has(object.spec.moduleLoader) || (oldObject.spec.moduleLoader.container.?version.orValue('') == '') == (variables.loader.?version.orValue('')
     == '')
   message: 'spec.moduleLoader.container.version: cannot be set or cleared on an existing moduleLoader; delete the Module and create it again'

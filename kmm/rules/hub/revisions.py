@@ -46,8 +46,7 @@ class History:
 
 
 def read_history(fleet: ManagedClusterModule, stored: Iterable[FleetRevision]) -> History:
-    # Pausing must reach the clusters at once, so it is no new revision.
-    spec = with_paused(fleet.spec.module_spec, False)
+    spec = without_immediate_settings(fleet.spec.module_spec)
     latest = SpecRevision.of(FleetSnapshot(fleet.spec.spoke_namespace, spec))
     ours = (each for each in stored if not belongs_to_namesake(fleet, each))
     ranked = sorted(ours, key=lambda each: -each.revision)
@@ -76,8 +75,14 @@ def belongs_to_namesake(fleet: ManagedClusterModule, obj: Object) -> bool:
     return owner is not None and owner.uid != fleet.metadata.uid
 
 
-def with_paused(spec: ModuleSpec, paused: bool) -> ModuleSpec:
-    return replace(spec, upgrade_policy=replace(spec.upgrade_policy, paused=paused))
+def with_immediate_settings(spec: ModuleSpec, source: ModuleSpec) -> ModuleSpec:
+    """Copy the settings that reach all clusters at once, and so are part of no revision."""
+    policy = replace(spec.upgrade_policy, paused=source.upgrade_policy.paused)
+    return replace(spec, upgrade_policy=policy, kernel_updates=source.kernel_updates)
+
+
+def without_immediate_settings(spec: ModuleSpec) -> ModuleSpec:
+    return with_immediate_settings(spec, ModuleSpec({}))
 
 
 def owned_metadata(fleet: ManagedClusterModule, namespace: str, name: str) -> Json:

@@ -25,7 +25,11 @@ from kmm.api.ocm import (
 from kmm.rules import names
 from kmm.rules.hub.delivery import Delivery
 from kmm.rules.hub.feedback import manifest_config
-from kmm.rules.hub.revisions import owned_metadata, with_paused
+from kmm.rules.hub.revisions import (
+    owned_metadata,
+    with_immediate_settings,
+    without_immediate_settings,
+)
 from kmm.rules.hub.turns import ClusterTurn
 
 
@@ -47,7 +51,7 @@ def read_assignment(work: ManifestWork | None) -> ClusterAssignment | None:
     if labels.FLEET_TURN in notes:
         with suppress(msgspec.DecodeError):
             turn = msgspec.json.decode(notes[labels.FLEET_TURN], type=ClusterTurn)
-    spec = with_paused(module.spec, False)
+    spec = without_immediate_settings(module.spec)
     delivery = Delivery(notes.get(labels.FLEET_REVISION, ""), module.metadata.namespace, spec)
     return ClusterAssignment(
         delivery, turn, module.metadata.annotations.get(labels.ROLLOUT_RETRY, "")
@@ -61,7 +65,7 @@ def selector_was_edited(fleet: ManagedClusterModule, work: ManifestWork) -> bool
 
 def work_spec(fleet: ManagedClusterModule, assignment: ClusterAssignment) -> WorkSpec:
     module = Key(assignment.delivery.namespace, fleet.metadata.name)
-    spec = with_paused(assignment.delivery.spec, fleet.spec.module_spec.upgrade_policy.paused)
+    spec = with_immediate_settings(assignment.delivery.spec, fleet.spec.module_spec)
     notes = {labels.SPEC_HASH: names.digest(spec)}
     if assignment.retry:
         notes[labels.ROLLOUT_RETRY] = assignment.retry

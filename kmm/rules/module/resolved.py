@@ -215,11 +215,13 @@ class ResolvedModule:
 
     @lazy
     def attempt(self) -> str:
-        """Changes with each edit of the spec, a pause apart, and with each retry."""
+        """Changes with each retry, and each edit of the spec but a pause or of kernelUpdates."""
         # Evict counts as unset, so that saying it aloud or leaving it out restarts nothing.
         drain = "" if self.policy.drain == "Evict" else self.policy.drain
         unpaused = replace(
-            self.spec, upgrade_policy=replace(self.policy, paused=False, drain=drain)
+            self.spec,
+            upgrade_policy=replace(self.policy, paused=False, drain=drain),
+            kernel_updates=None,
         )
         annotations = self.module.metadata.annotations if self.module else {}
         return names.digest(unpaused, annotations.get(labels.ROLLOUT_RETRY))

@@ -19,7 +19,7 @@ from kmm.rules.validation.checks import (
     optional,
     required,
 )
-from kmm.rules.validation.window_rules import window_rules
+from kmm.rules.validation.window_rules import DURATION, window_rules
 
 _LOADER = "spec.moduleLoader.container"
 _MAPPING = f"{_LOADER}.kernelMappings[]"
@@ -357,6 +357,17 @@ def _upgrade_policy() -> Iterator[Rule]:
     )
 
 
+def _kernel_updates() -> Iterator[Rule]:
+    path = "spec.kernelUpdates"
+    yield optional(f"{path}.holdReboots", DURATION, "is no duration; write it like 72h or 1h30m")
+    yield Rule(
+        path,
+        "has holdReboots, but nothing looks for the kernels to hold; set prepare to true",
+        lambda updates, _: updates.prepare or not updates.hold_reboots,
+        f"self.?prepare.orValue(false) || !{_set('holdReboots')}",
+    )
+
+
 def _loader(module: Module) -> LoaderContainer:
     assert module.spec.module_loader
     return module.spec.module_loader.container
@@ -374,4 +385,5 @@ RULES = (
     *_images(_FALLBACK),
     *_modprobe(),
     *_upgrade_policy(),
+    *_kernel_updates(),
 )

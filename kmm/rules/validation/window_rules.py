@@ -13,7 +13,7 @@ _CRON_FIELDS = (
     "0?[1-9]|1[0-2]|jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec",
     "[0-7]|sun|mon|tue|wed|thu|fri|sat",
 )
-_DURATION = Text(("^([0-9]{1,4}h)?([0-9]{1,5}m)?([0-9]{1,6}s)?$", "[1-9]"))
+DURATION = Text(("^([0-9]{1,4}h)?([0-9]{1,5}m)?([0-9]{1,6}s)?$", "[1-9]"))
 _ZONE_NAME = Text((r"^[A-Z][-+\w]*(/[-+\w]+){0,2}$",), never="^Local$")
 
 
@@ -21,7 +21,7 @@ def window_rules(path: str) -> Iterator[Rule]:
     schedule = Text((f"(?i)^ *{' +'.join(map(_cron_list, _CRON_FIELDS))} *$",))
     message = 'is no cron schedule; give minute, hour, day, month and weekday, as in "0 2 * * 1-5"'
     yield required(f"{path}.schedule", schedule, message)
-    yield required(f"{path}.duration", _DURATION, "is no duration; write it like 3h or 1h30m")
+    yield required(f"{path}.duration", DURATION, "is no duration; write it like 3h or 1h30m")
     message = "is no time zone; give a name of the tz database, such as Europe/Berlin"
     yield Rule(
         f"{path}.timeZone",

@@ -2892,6 +2892,14 @@ spec:
                   deletionProtection: {description: 'Refuse to delete the Module, which would take its driver from every node.', type: boolean}
                   startupTaint: {description: 'The key of a taint that new nodes are born with. The Module''s Pods tolerate it, and it is removed once every Module that names it and selects the node serves
                       there.', type: string}
+                  kernelUpdates:
+                    description: What to do about kernels that nodes have installed and will boot. An edit reloads nothing.
+                    type: object
+                    properties:
+                      prepare: {description: 'Watch each node for kernels that are installed and not yet running. Make the image for each, pull it to the node and check it there before the node boots that
+                          kernel.', type: boolean}
+                      holdReboots: {description: 'For how long at most kured is kept from rebooting a node into a kernel that the Module cannot serve, such as 72h. It needs prepare. Unset holds nothing.',
+                        type: string}
                 required: [selector]
               rolloutStrategy:
                 description: How an edit moves from cluster to cluster.
