@@ -1,6 +1,6 @@
 CONTAINER_TOOL ?= $(firstword $(foreach tool,podman buildah docker,$(shell command -v $(tool))))
 IMAGE_PREFIX ?= localhost/kmm-
-IMAGE_TAG ?= $(shell sed -n 's/^version = "\(.*\)"/\1/p' pyproject.toml)
+IMAGE_TAG ?= $(VERSION)
 IMAGES := image-manager image-worker image-signer
 
 .PHONY: image $(IMAGES)

@@ -2,8 +2,8 @@ apiVersion: v2
 name: kmm-hub
 description: Builds kernel modules on an Open Cluster Management hub, and rolls them out to its clusters
 type: application
-version: 0.1.0
-appVersion: 0.1.0
+version: 0.2.0
+appVersion: 0.2.0
 # ValidatingAdmissionPolicy is stable from 1.30.
 kubeVersion: ">=1.30.0-0"
 annotations:

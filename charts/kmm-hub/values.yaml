@@ -14,8 +14,8 @@ crds:
 
 controller:
   # The manager's image holds the hub too. `make image` builds it, and the signer's.
-  image: localhost/kmm-manager:0.1.0
-  signerImage: localhost/kmm-signer:0.1.0
+  image: localhost/kmm-manager:0.2.0
+  signerImage: localhost/kmm-signer:0.2.0
   buildImage: ghcr.io/osscontainertools/kaniko:v1.28.3
   imagePullPolicy: ""
   # For the hub's image, as in a Pod.

@@ -12,9 +12,9 @@ crds:
 
 controller:
   # `make image` builds these three. Push them to a registry that your nodes can reach.
-  image: localhost/kmm-manager:0.1.0
-  workerImage: localhost/kmm-worker:0.1.0
-  signerImage: localhost/kmm-signer:0.1.0
+  image: localhost/kmm-manager:0.2.0
+  workerImage: localhost/kmm-worker:0.2.0
+  signerImage: localhost/kmm-signer:0.2.0
   buildImage: ghcr.io/osscontainertools/kaniko:v1.28.3
   imagePullPolicy: ""
   # For the manager's image, as in a Pod.

@@ -6,7 +6,6 @@ import tarfile
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
-from importlib.metadata import version
 from itertools import chain
 from typing import Any
 
@@ -16,7 +15,7 @@ import msgspec
 from controllers.runtime.election import LEASES
 from informers.resource import Key, Partial, Resource
 from informers.transport import ApiError
-from kmm import labels
+from kmm import __version__, labels
 from kmm.api.core import CONFIG_MAPS, DAEMON_SETS, NODES, PODS, Json
 from kmm.api.dra import DEVICE_CLASSES, RESOURCE_CLAIMS, RESOURCE_SLICES
 from kmm.api.images import MICS
@@ -46,7 +45,7 @@ def write_bundle(target: Target, path: str | None, all_logs: bool) -> None:
     collector = _Collector(target)
     objects = collector.objects()
     redactor = Redactor(chain.from_iterable(objects.values()), all_output=all_logs)
-    about = {"kmm": version("kmm"), "created": now, "server": target.client.get_json("/version")}
+    about = {"kmm": __version__, "created": now, "server": target.client.get_json("/version")}
     documents = {"about": about, "status": redactor.object(collector.status())}
     files = {f"{name}.json": _as_json(each) for name, each in documents.items()}
     files |= {f"{k}.json": _as_json(list(map(redactor.object, v))) for k, v in objects.items()}

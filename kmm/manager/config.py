@@ -12,15 +12,16 @@ import msgspec
 import yaml
 from msgspec import Meta, field
 
+from kmm import __version__
 from kmm.manifests.settings import Settings
 from kmm.rules.images.proxy import proxy_variables
 
 CONFIG_KEY = "controller_config.yaml"
 DEFAULT_NAMESPACE = "kmm-operator-system"
 DEFAULT_IMAGES = {
-    "RELATED_IMAGE_WORKER": "localhost/kmm-worker:0.1.0",
+    "RELATED_IMAGE_WORKER": f"localhost/kmm-worker:{__version__}",
     "RELATED_IMAGE_BUILD": "ghcr.io/osscontainertools/kaniko:v1.28.3",
-    "RELATED_IMAGE_SIGN": "localhost/kmm-signer:0.1.0",
+    "RELATED_IMAGE_SIGN": f"localhost/kmm-signer:{__version__}",
 }
 _GO_TRUE = ("1", "t", "T", "true", "True", "TRUE")
 _GO_FALSE = ("0", "f", "F", "false", "False", "FALSE")

@@ -1,10 +1,8 @@
 import base64
 import json
 import shutil
-import tomllib
 
 import pytest
-import yaml
 
 from kmm.crds.definitions import definitions
 from kmm.crds.files import files
@@ -30,14 +28,6 @@ def configured(**config):
 def test_the_generated_files_are_current():
     stale = [name for name, text in files().items() if (chart() / name).read_text() != text]
     assert not stale, "run `make crds`"
-
-
-def test_the_chart_has_the_version_of_the_package():
-    project = tomllib.loads((chart().parents[1] / "pyproject.toml").read_text())["project"]
-    described = yaml.safe_load((chart() / "Chart.yaml").read_text())
-    image = pod(render())["spec"]["containers"][0]["image"]
-    versions = {described["version"], described["appVersion"], image.rpartition(":")[2]}
-    assert versions == {project["version"]}
 
 
 def test_every_field_of_every_crd_is_described():

@@ -2,8 +2,11 @@
 
 import json
 import os
+import shlex
 import socket
 
+from kmm.sandbox.binaries import program
+from kmm.sandbox.manager import NAMESPACE
 from kmm.sandbox.processes import wait_for
 from tests.e2e.vm import HERE, debian, run
 
@@ -24,15 +27,35 @@ def base():
     return BASE
 
 
-def build_own(target):
-    """Build one of the project's images with `make image`, and return its local name."""
+def _make_settings():
     flags = ["--isolation=chroot"]
     if certificates := os.environ.get("PIP_CERT"):
         flags += [f"--volume={certificates}:/run/ca.pem:ro", "--build-arg=PIP_CERT=/run/ca.pem"]
     settings = [f"IMAGE_BASE={base()}", f"IMAGE_PREFIX={PREFIX}", f"IMAGE_FLAGS={' '.join(flags)}"]
-    settings += ["CONTAINER_TOOL=buildah", "IMAGE_TAG=e2e"]
-    run("make", "-C", PROJECT, f"image-{target}", *settings)
+    return [*settings, "CONTAINER_TOOL=buildah", "IMAGE_TAG=e2e"]
+
+
+def build_own(target):
+    """Build one of the project's images with `make image`, and return its local name."""
+    run("make", "-C", PROJECT, f"image-{target}", *_make_settings())
     return f"{PREFIX}{target}:e2e"
+
+
+def install(plane, registry_port, *helm_flags):
+    """Run `make install`. The guest knows the registry on loopback by another name."""
+    # None of the user's variables, such as HELM_KUBEAPISERVER, may point Helm at another cluster.
+    helm = f"env -i HOME={plane.workspace.path} KUBECONFIG={plane.kubeconfig} {program('helm')}"
+    run(
+        *("make", "-C", PROJECT, "install", *_make_settings()),
+        "REGISTRY=registry.example.com",
+        f"PUSH_REGISTRY=127.0.0.1:{registry_port}",
+        "PUSH_FLAGS=--tls-verify=false",
+        "CHART=kmm",
+        f"NAMESPACE={NAMESPACE}",
+        f"HELM={helm}",
+        f"HELM_FLAGS={shlex.join(helm_flags)}",
+        timeout=1800,
+    )
 
 
 def build_all(kernel):
@@ -46,13 +69,14 @@ def build_all(kernel):
         arguments = {"VERSION": version, "KERNEL_FULL_VERSION": kernel, "FLAGS": flags}
         return _build(f"ifb:{version}", HERE / "namesake", **arguments)
 
+    # `make install` pushes these two. Built now, their layers go onto the guest's disk.
+    build_own("manager")
+    build_own("worker")
     other_kernel = kernel.replace("-cloud", "")
     module("3.0", other_kernel)
     return {
         "library/debian:13-slim": BASE,
         "pause:1": _build("pause", HERE, file="pause.Containerfile"),
-        "kmm-manager:e2e": build_own("manager"),
-        "kmm-worker:e2e": build_own("worker"),
         "ifb:1": namesake("1", ""),
         "ifb:2": namesake("2", "-DREMOVABLE"),
         "ifb-plugin:1": _build("plugin", HERE / "device-plugin"),

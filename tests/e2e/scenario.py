@@ -4,7 +4,7 @@ import json
 
 import yaml
 
-from tests.e2e.images import PROJECT, TUTORIAL
+from tests.e2e.images import TUTORIAL, install
 from tests.e2e.observer import Observer, eventually
 from tests.e2e.second_module import SecondModule
 from tests.e2e.vm import NODE
@@ -41,12 +41,7 @@ class Scenario(Observer):
         self.firmware_before = self.guest.sh(f"mkdir -p /lib/firmware; {FIRMWARE}")
 
     def the_chart_runs_the_manager(self):
-        self.plane.helm(
-            *("install", "kmm", PROJECT / "charts/kmm", "-n", OPERATOR, "--create-namespace"),
-            "--set=controller.image=registry.example.com/kmm-manager:e2e",
-            "--set=controller.workerImage=registry.example.com/kmm-worker:e2e",
-            *("--wait", "--timeout=15m"),
-        )
+        install(self.plane, self.guest.registry_port, "--wait", "--timeout=15m")
 
     def the_module_loads(self):
         self.plane.kubectl("apply", "-f", TUTORIAL / "rbac.yaml", "-f", TUTORIAL / "module.yaml")

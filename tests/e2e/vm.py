@@ -93,6 +93,7 @@ class Guest:
     """Lives as long as the control plane's workspace, and reaches only it and the registry."""
 
     def __init__(self, plane, registry_port, seeds):
+        self.registry_port = registry_port
         self._socket = plane.workspace.path / "agent.sock"
         kernel, boot = guest_kernel(), CACHE / "guest/boot"
         forwards = ",".join(
