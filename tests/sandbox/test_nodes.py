@@ -2,16 +2,24 @@
 
 import json
 
+import msgspec
 import pytest
 
 from kmm import labels
-from kmm.sandbox.nodes import devices
+from kmm.api.nmc import Entry
+from kmm.api.worker_report import Fault, WorkerReport
+from kmm.manifests.kernel_log_pod import kernel_log_pod
+from kmm.manifests.pull_pod import pull_pod
+from kmm.manifests.settings import Settings
+from kmm.rules.module.resolved import ResolvedModule
+from kmm.sandbox.nodes import devices, faults
 from kmm.sandbox.nodes.fleet import KERNEL
 from kmm.sandbox.nodes.programs import DEVICE_RESOURCE
 from tests.harness import build
 from tests.harness.waiting import consistently, eventually
 
 NEW_IMAGE = "registry.example.com/gpu-kmod:v2"
+SETTINGS = Settings("worker:v1", "", "", 0, "spc_t", "/lib/firmware", 0)
 TOLERANT = {"operator": "Exists"}
 
 
@@ -196,7 +204,11 @@ def test_an_unload_under_a_plugin_a_holder_or_the_ready_label_is_a_violation(clu
     work(cluster, node, "Load")
     cluster.label(node, {labels.ready(*cluster.key()): ""})
     start_holder(cluster)
-    work(cluster, node, "Unload")
+    name = start_worker(cluster, node, "Unload")
+    eventually(
+        lambda: "is in use" in container(cluster, name)["lastState"]["terminated"]["message"]
+    )
+    assert node.loaded
     assert [text.split("invariant ")[1][0] for text in cluster.fleet.violations] == ["1", "2", "3"]
     cluster.fleet.violations.clear()
 
@@ -332,3 +344,58 @@ def test_a_reboot_worker_reboots_its_node_once(cluster, node):
         eventually(lambda: not node.is_up)
     eventually(lambda: status(cluster, name)["phase"] == "Succeeded")
     assert [h.what for h in node.history].count("boot") == 1
+
+
+def entry(cluster, image):
+    fields = {**cluster.key()._asdict(), "serviceAccountName": "", "config": config(image)}
+    return msgspec.convert(fields, Entry)
+
+
+def report_of(cluster, pod):
+    name = cluster.create({"kind": "Pod", **msgspec.to_builtins(pod)})["metadata"]["name"]
+    ended = eventually(lambda: container(cluster, name)["state"]["terminated"])
+    cluster.delete("Pod", name)
+    eventually(lambda: not cluster.get("Pod", name))
+    assert ended["exitCode"] == 0
+    return WorkerReport.decode(ended["message"])
+
+
+def test_the_check_tells_the_images_faults_from_the_nodes_and_cannot_foresee_an_init(cluster, node):
+    def faults_found():
+        module, new = ResolvedModule(cluster.key(), None), entry(cluster, NEW_IMAGE)
+        report = report_of(cluster, pull_pod(module, [], node.read(), SETTINGS, new))
+        return [each.fault for each in report.findings]
+
+    work(cluster, node, "Load")
+    cluster.faults.fail_load("No such device", NEW_IMAGE)
+    assert faults_found() == []
+    cluster.faults.unsigned_image(NEW_IMAGE)
+    cluster.faults.hold_module("peermem", build.IMAGE)
+    assert faults_found() == [Fault.IMAGE, Fault.NODE]
+
+
+def test_after_an_oops_an_unload_hangs_until_the_reboot(cluster, node):
+    def kernel_log():
+        reader = kernel_log_pod(entry(cluster, build.IMAGE), node.read(), "log", None, SETTINGS)
+        return report_of(cluster, reader)
+
+    with cluster.faults.oops(), cluster.faults.kernel_warns():
+        work(cluster, node, "Load")
+    assert kernel_log() == WorkerReport(warning=faults.WARNING, oops=faults.OOPS)
+    name = start_worker(cluster, node, "Unload")
+    eventually(lambda: "running" in container(cluster, name)["state"])
+    cluster.delete("Pod", name)
+    consistently(lambda: node.loaded and "running" in container(cluster, name)["state"], 0.5)
+    node.reboot()
+    eventually(lambda: status(cluster, name)["phase"] == "Failed")
+    assert kernel_log() == WorkerReport()
+
+
+def test_a_private_image_is_pulled_with_the_service_accounts_secret(cluster, node):
+    cluster.faults.private_image("*", secret="login")
+    account = {"metadata": {"name": "plugin"}, "imagePullSecrets": [{"name": "login"}]}
+    cluster.create({"kind": "ServiceAccount", **account})
+    cluster.create(build.pod("without", nodeName=node.name))
+    eventually(lambda: "401" in container(cluster, "without")["state"]["waiting"]["message"])
+    cluster.create(build.pod("with", nodeName=node.name, serviceAccountName="plugin"))
+    eventually(lambda: container(cluster, "with")["ready"])

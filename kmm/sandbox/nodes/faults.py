@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
-from typing import Literal, Self
+from typing import Literal, Self, get_args
 
 Kind = Literal[
     "missing",
@@ -25,7 +25,22 @@ Kind = Literal[
     "check",
     "no-shell",
     "no-return",
+    "private",
+    "bad-image",
+    "unsigned",
+    "unfit-node",
+    "held",
+    "oops",
+    "oops-in-init",
+    "kernel-warning",
+    "crash",
 ]
+Cure = Literal["RestartPlugin", "Reload", "Reboot"]
+CURES: tuple[Cure, ...] = get_args(Cure)
+"""The mildest first. Each also does what those before it do."""
+
+OOPS = "BUG: kernel NULL pointer dereference, address: 0000000000000000 | RIP: 0010:probe+0x1c/0x90"
+WARNING = "WARNING: CPU: 0 PID: 812 at device.c:77 probe+0x40/0x90"
 
 
 @dataclass(eq=False)
@@ -39,6 +54,13 @@ class Fault:
     message: str = ""
     number: float = 0
     while_loaded: str = ""
+    cure: Cure | None = None
+    cured_nodes: set[str] = field(default_factory=set)
+
+    def cured_by(self, cure: Cure | None) -> Self:
+        """Let it end on each node on which this happens from now on."""
+        self.cure = cure
+        return self
 
     def lift(self) -> None:
         self.faults.remove(self)
@@ -72,6 +94,36 @@ class Faults:
     def stall_pull(self, image: str = "*", node: str = "*", seconds: float = math.inf) -> Fault:
         return self._add("stall", image, node, number=seconds)
 
+    def private_image(self, image: str, secret: str = "*", node: str = "*") -> Fault:
+        """Only a Pod with a pull Secret of that name, its own or its ServiceAccount's, gets it."""
+        return self._add("private", image, node, secret)
+
+    def bad_image(self, message: str, image: str = "*", node: str = "*") -> Fault:
+        """A fault of the image that every check finds, a preflight's too. Its load fails."""
+        return self._add("bad-image", image, node, message)
+
+    def unsigned_image(self, image: str = "*", node: str = "*") -> Fault:
+        """A fault of the image that only the running kernel shows. Its load fails."""
+        message = "the module is not signed, and the kernel enforces signatures"
+        return self._add("unsigned", image, node, message)
+
+    def unfit_node(self, message: str, image: str = "*", node: str = "*") -> Fault:
+        """The check of that image finds a fault of the node. Its load fails."""
+        return self._add("unfit-node", image, node, message)
+
+    def hold_module(self, holder: str, image: str = "*", node: str = "*") -> Fault:
+        """Another kernel module holds the one from that image. The check finds that, and an
+        unload fails."""
+        return self._add("held", image, node, holder)
+
+    def oops(self, image: str = "*", node: str = "*", in_init: bool = False) -> Fault:
+        """The driver oopses once it is loaded, or kills modprobe. Until the node has rebooted,
+        its unload hangs and no other build of it loads."""
+        return self._add("oops-in-init" if in_init else "oops", image, node, OOPS)
+
+    def kernel_warns(self, image: str = "*", node: str = "*") -> Fault:
+        return self._add("kernel-warning", image, node, WARNING)
+
     def image_without_shell(self, image: str) -> Fault:
         """A container whose command is /bin/sh cannot start from it, as in a distroless image."""
         return self._add("no-shell", image, "*")
@@ -79,7 +131,10 @@ class Faults:
     def fail_load(
         self, message: str, image: str = "*", node: str = "*", while_loaded: str = ""
     ) -> Fault:
-        """With `while_loaded`, only on a node that has loaded a Module from that other image."""
+        """The module's init fails, which no check can foresee.
+
+        With `while_loaded`, only on a node that has loaded a Module from that other image.
+        """
         return self._add("load", image, node, message, while_loaded=while_loaded)
 
     def kill_loader(self, image: str = "*", node: str = "*") -> Fault:
@@ -99,7 +154,7 @@ class Faults:
         return self._add("unload", image, node, message, number=3 if module_gone else 1)
 
     def hold_worker(self, action: str = "*", node: str = "*") -> Fault:
-        """Workers of that action (Load, Unload, Pull or Reboot) stay Pending, unless started."""
+        """Workers of that action (Load, Unload, Pull and so on) stay Pending, unless started."""
         return self._add("hold", action, node)
 
     def slow_clean_up(self, node: str = "*") -> Fault:
@@ -120,6 +175,10 @@ class Faults:
         """The plugin is ready but publishes nothing. The image is as for `plugin_never_ready`."""
         return self._add("hang", image, node)
 
+    def plugin_crashes(self, image: str = "*", node: str = "*") -> Fault:
+        """The plugin exits, and again at each restart. The image is as for `plugin_never_ready`."""
+        return self._add("crash", image, node)
+
     def fail_health_check(self, message: str, image: str = "*", node: str = "*") -> Fault:
         """The image is the check's, or the one that the kernel module was loaded from."""
         return self._add("check", image, node, message)
@@ -137,21 +196,31 @@ class Faults:
             if (
                 fault.kind == kind
                 and fnmatchcase(node, fault.node)
+                and node not in fault.cured_nodes
                 and any(fnmatchcase(image, fault.image) for image in images)
                 and (not fault.while_loaded or fnmatch.filter(loaded, fault.while_loaded))
             ):
                 return fault
         return None
 
+    def treat(self, node: str, treatment: Cure) -> None:
+        for fault in list(self._active):
+            if fault.cure and CURES.index(fault.cure) <= CURES.index(treatment):
+                fault.cured_nodes.add(node)
+
     def lacks(self, image: str) -> bool:
         """Whether the registry itself lacks it. `fail_pull` affects only the nodes' own pulls."""
         return bool(self.find("missing", "", image)) and image not in self.pushed
 
-    def pull_error(self, node: str, image: str) -> str | None:
+    def pull_error(self, node: str, image: str, secrets: Iterable[str]) -> str | None:
         """Return why the pull fails, in containerd's words."""
         cause = f'failed to pull and unpack image "{image}": failed to resolve reference "{image}"'
         if fault := self.find("pull", node, image):
             return f"{cause}: {fault.message}"
+        if (fault := self.find("private", node, image)) and not fnmatch.filter(
+            secrets, fault.message
+        ):
+            return f"{cause}: unexpected status from HEAD request: 401 Unauthorized"
         if self.lacks(image):
             return f"rpc error: code = NotFound desc = {cause}: {image}: not found"
         return None

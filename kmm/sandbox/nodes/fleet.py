@@ -13,6 +13,7 @@ from informers.store import Store
 from informers.transport import ApiError, Transport, credentials
 from kmm.api.core import NODES, Json, Node
 from kmm.api.dra import RESOURCE_SLICES, ResourceSlice
+from kmm.rules.images.kernels import ARCHITECTURE_LABEL
 from kmm.sandbox.nodes import invariants
 from kmm.sandbox.nodes.faults import Faults
 from kmm.sandbox.nodes.machine import Happening
@@ -88,7 +89,7 @@ class Fleet:
         node = SimulatedNode(
             self._programs, self._queue.add, name, kernel, labels or {}, spec, images, arch
         )
-        self._rehearsals[name] = Rehearsal(self.faults, node)
+        self._rehearsals[name] = Rehearsal(self.faults, node, self._join)
         self.nodes[name] = node
         self._queue.add(name)
         if wait:
@@ -99,6 +100,11 @@ class Fleet:
         """Return what has happened on all nodes, oldest first."""
         happenings = [each for node in list(self.nodes.values()) for each in node.history]
         return sorted(happenings, key=lambda happening: happening.time)
+
+    def _join(self, name: str, kernel: str, labels: Mapping[str, str], taints: list[Json]) -> None:
+        if name not in self.nodes:
+            arch = labels.get(ARCHITECTURE_LABEL, "amd64")
+            self.add_node(name, kernel, labels, taints=taints, arch=arch, wait=False)
 
     def _wake_all(self) -> None:
         for name in list(self.nodes):
@@ -141,7 +147,7 @@ class Fleet:
         with node.lock:
             seen = self._node_store.get(Key("", node.name))
             if seen:
-                self.notices += self._rehearsals[node.name].follow(seen.metadata.annotations)
+                self.notices += self._rehearsals[node.name].follow(seen.metadata)
             delay = node.kubelet.sync(seen, self._pods[node.name]) if seen and node.is_up else None
             if node.reboot_requested:
                 node.follow_reboot_request()

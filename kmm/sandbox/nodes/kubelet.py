@@ -7,7 +7,7 @@ from informers.resource import Key
 from informers.transport import ApiError
 from kmm.api.core import NODES, Node
 from kmm.api.dra import RESOURCE_CLAIMS
-from kmm.sandbox.nodes import invariants
+from kmm.sandbox.nodes import checker, invariants
 from kmm.sandbox.nodes.devices import DevicePublisher
 from kmm.sandbox.nodes.machine import Machine
 from kmm.sandbox.nodes.objects import PODS, Pod
@@ -35,6 +35,7 @@ class Kubelet:
             elif not pod.finished:
                 runs[uid] = PodRun(pod)
 
+        checker.follow_drivers(self._faults, self._machine)
         # Stops come before starts, and a claim holder's before its driver's.
         for uid, run in sorted(runs.items(), key=lambda item: bool(item[1].pod.role)):
             if uid not in present or run.pod.metadata.deleting:
@@ -139,7 +140,8 @@ class Kubelet:
             container.stalled = time.monotonic() < stalls_until
             if container.stalled:
                 return False
-            if error := self._faults.pull_error(machine.name, image):
+            secrets = [each.name for each in run.pod.spec.image_pull_secrets]
+            if error := self._faults.pull_error(machine.name, image, secrets):
                 container.fail_pull(error)
                 return False
         if image not in machine.pulled:
@@ -151,6 +153,10 @@ class Kubelet:
 
     def _stop(self, run: PodRun, *, gracefully: bool) -> None:
         machine, pod = self._machine, run.pod
+        if pod.action == "Unload" and run.running and machine.has_oopsed(pod.module):
+            return  # No signal ends a process that hangs in the kernel.
+        if pod.role and not run.stopped:
+            self._faults.treat(machine.name, "RestartPlugin")
         if pod.role and run.running:
             if run.stopping_since is None:
                 findings = invariants.before_plugin_stop(self._client, machine, run)

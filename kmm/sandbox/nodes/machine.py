@@ -8,6 +8,7 @@ from typing import Literal
 
 from informers.resource import Key
 from kmm.api.nmc import Entry
+from kmm.api.worker_report import WorkerReport
 from kmm.sandbox.nodes.podrun import Exit, PodRun
 
 Pressure = Literal["DiskPressure", "PIDPressure"]
@@ -18,11 +19,11 @@ class Happening:
     node: str
     what: str
     """pull, load, unload, load-failed, unload-failed, plugin-start, plugin-stop, holder-start,
-    holder-stop, unprepare, check, check-failed, push or boot."""
+    holder-stop, unprepare, check, check-failed, refuse, oops, push or boot."""
     subject: Key | None = None
     """The Module, or for a claim holder the Pod."""
     detail: str = ""
-    """The image, or for a boot the kernel."""
+    """The image; for a boot the kernel, and for refuse and oops the cause."""
     time: float = field(default_factory=time.monotonic, repr=False)
 
 
@@ -30,6 +31,8 @@ class Machine:
     def __init__(self, name: str, kernel: str) -> None:
         self.name = name
         self.kernel = kernel
+        self.next_kernel = ""
+        """What its next boot runs, if not the same."""
         self.earlier_kernels: set[str] = set()
         self.boot_id = str(uuid.uuid4())
         self.loaded: dict[Key, str] = {}
@@ -48,6 +51,10 @@ class Machine:
         """By Module: the resource version of its last unloader, which dates the unload."""
         self.drivers: dict[Key, str] = {}
         """By Module: the DRA driver that last ran for it."""
+        self.resources: dict[Key, tuple[str, ...]] = {}
+        """By Module: the extended resources of the device plugin that last ran for it."""
+        self.kernel_log: dict[Key, WorkerReport] = {}
+        """By Module: the oops and the warning since its latest load began."""
         self.pulled: set[str] = set()
         self.pressure: set[Pressure] = set()
         self.reboot_requested = False
@@ -57,6 +64,23 @@ class Machine:
 
     def record(self, what: str, subject: Key | None, detail: str = "") -> None:
         self.history.append(Happening(self.name, what, subject, detail))
+
+    def oops(self, module: Key, message: str) -> None:
+        before = self.kernel_log.get(module, WorkerReport())
+        self.kernel_log[module] = WorkerReport(warning=before.warning, oops=message)
+        self.record("oops", module, message)
+
+    def has_oopsed(self, module: Key) -> bool:
+        return module in self.kernel_log and bool(self.kernel_log[module].oops)
+
+    def is_in_use(self, module: Key) -> bool:
+        """Whether a running Pod has one of the Module's devices open."""
+        resources = self.resources.get(module, ())
+        return any(run.running for run in self.holders(self.drivers.get(module, ""))) or any(
+            container.running and not container.spec.resources.limits.keys().isdisjoint(resources)
+            for run in self.runs.values()
+            for container in run.main
+        )
 
     def displace(self, module: Key, names: set[str]) -> None:
         out = self.in_tree.union(*self.displaced.values()) & names
@@ -94,12 +118,13 @@ class Machine:
             for port in container.spec.probe_ports
         }
 
-    def boot(self, kernel: str) -> None:
+    def boot(self, kernel: str = "") -> None:
         self.earlier_kernels.add(self.kernel)
-        self.kernel = kernel
+        self.kernel = kernel or self.next_kernel or self.kernel
         self.boot_id = str(uuid.uuid4())
         self.loaded.clear()
         self.records.clear()
+        self.kernel_log.clear()
         self.in_tree.update(*self.displaced.values())
         self.displaced.clear()
         self.reboot_requested = False
@@ -108,4 +133,4 @@ class Machine:
             for container in run.containers:
                 if container.running:
                     container.end(Exit(255, reason="Unknown"))
-        self.record("boot", None, kernel)
+        self.record("boot", None, self.kernel)

@@ -86,8 +86,7 @@ class SimulatedNode(Machine):
     def reboot(self, kernel: str = "") -> None:
         """Come up with a new boot ID and nothing loaded, also after `down`."""
         with self.lock:
-            self.boot(kernel or self.kernel)
-            self._announce(up=True)
+            self._come_back(kernel)
         self.wait_for_taints()
 
     def delete(self) -> None:
@@ -121,8 +120,7 @@ class SimulatedNode(Machine):
     def follow_reboot_request(self) -> None:
         """Reboot because a worker or the user has asked for it. The caller holds the lock."""
         if not self._programs.faults.find("no-return", self.name, ""):
-            self.boot(self.kernel)
-            self._announce(up=True)
+            self._come_back()
         elif self.is_up:
             self.set_reachable(False)
 
@@ -134,6 +132,11 @@ class SimulatedNode(Machine):
             return not node or self.is_up != any(t.key in _HEALTH_TAINTS for t in node.spec.taints)
 
         wait_for(f"the taints of {self.name} to follow its health", followed)
+
+    def _come_back(self, kernel: str = "") -> None:
+        self.boot(kernel)
+        self._programs.faults.treat(self.name, "Reboot")
+        self._announce(up=True)
 
     def _register(self) -> None:
         body = self._registration | {"status": self._registration["status"] | self._status()}

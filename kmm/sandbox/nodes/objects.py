@@ -22,6 +22,10 @@ class Probe(Value, frozen=True):
     tcp_socket: ProbeTarget | None = None
 
 
+class Resources(Value, frozen=True):
+    limits: dict[str, str] = {}
+
+
 class Container(Value, frozen=True):
     name: str
     image: str
@@ -29,6 +33,7 @@ class Container(Value, frozen=True):
     command: tuple[str, ...] = ()
     args: tuple[str, ...] = ()
     env: tuple[Variable, ...] = ()
+    resources: Resources = Resources()
     liveness_probe: Probe = Probe()
     startup_probe: Probe = Probe()
 
@@ -61,7 +66,7 @@ class Pod(core.Pod, frozen=True):
 
     @property
     def action(self) -> str:
-        """Load, Unload, Pull or Reboot for a worker; otherwise empty."""
+        """What a worker is for, such as Load or Pull; otherwise empty."""
         return self.metadata.labels.get(labels.WORKER_ACTION, "")
 
     @property

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from informers.client import Client
 from kmm import labels
 from kmm.api.module import MODULES
-from kmm.sandbox.nodes import invariants
+from kmm.sandbox.nodes import checker, invariants
 from kmm.sandbox.nodes.faults import Faults
 from kmm.sandbox.nodes.machine import Machine
 from kmm.sandbox.nodes.objects import Container, Pod
@@ -45,7 +45,13 @@ class Programs:
         if pod.action in ("Load", "Unload", "Reboot"):
             worker = SimulatedWorker(self.client, self.faults, machine, pod, self.accuse)
             return worker.run(container.last_exit)
+        if checker.only_looks(pod, container.spec):
+            return checker.look(self.faults, machine, pod, container.spec)
         if pod.role:
+            if self.faults.find(
+                "crash", machine.name, pod.image, machine.loaded.get(pod.module, "")
+            ):
+                return Exit(2, "panic: the device does not answer")
             return RUNNING if container.running else self._start_plugin(machine, run)
         if "--digest-file" in container.spec.args:
             return self._ask_registry(container.spec)
@@ -90,7 +96,7 @@ class Programs:
         else:
             module = self.client.get(MODULES, pod.module)
             named = module.spec.upgrade_policy.resource_names if module else ()
-            run.resources = named or (DEVICE_RESOURCE,)
+            run.resources = machine.resources[pod.module] = named or (DEVICE_RESOURCE,)
         self.accuse(machine, invariants.before_plugin_start(machine, pod))
         machine.record("plugin-start", pod.module, pod.image)
         return RUNNING

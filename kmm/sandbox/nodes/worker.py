@@ -11,7 +11,7 @@ from kmm import labels
 from kmm.api.firmware_folders import firmware_folders
 from kmm.api.nmc import Entry, ModuleConfig
 from kmm.api.worker_report import WorkerReport
-from kmm.sandbox.nodes import invariants
+from kmm.sandbox.nodes import checker, invariants
 from kmm.sandbox.nodes.faults import Faults
 from kmm.sandbox.nodes.machine import Machine
 from kmm.sandbox.nodes.objects import Pod
@@ -44,8 +44,10 @@ class SimulatedWorker:
             result = Exit(1, f"the image is for kernel {kernel}, not for {machine.kernel}")
         elif pod.action == "Load":
             result = self._load(config)
+        elif machine.has_oopsed(pod.module):
+            return RUNNING
         else:
-            result = self._unload(config.container_image)
+            result = self._unload(config, last_exit)
         if pod.action == "Load" and result.code and pod.module not in machine.loaded:
             machine.bring_back(pod.module)
         if result.code and result != last_exit:
@@ -73,13 +75,23 @@ class SimulatedWorker:
             if report.earlier:
                 machine.reported_earlier.add(module)
             return _KILLED if killed else Exit(0, report.encode().decode())
+        name = config.modprobe.module_name
+        if machine.has_oopsed(module):
+            quote = machine.kernel_log[module].oops
+            return Exit(
+                1, f"{name} has oopsed, so the node needs a reboot; the kernel says: {quote}"
+            )
+        if findings := [*checker.load_obstacles(self.faults, machine, config)]:
+            return Exit(1, "; ".join(each.message for each in findings))
+        machine.kernel_log.pop(module, None)
+        if fault := self.faults.find("oops-in-init", machine.name, image):
+            machine.oops(module, fault.message)
+            return self._load(config)
         if fault := self.faults.find("load", machine.name, image, loaded=machine.loaded.values()):
             return Exit(1, fault.message)
         machine.displace(module, set(config.in_tree))
-        name = config.modprobe.module_name
         if entry and name in machine.in_tree:
-            remedy = f"list {name} in inTreeModulesToRemove"
-            return Exit(1, f"another build of {name} is loaded; {remedy}")
+            return Exit(1, checker.in_tree_namesake(name))
         if entry and machine.loaded.get(module, image) != image:
             return Exit(1, f"another build of {name} is loaded; unload it or reboot the node")
         self.accuse(machine, invariants.before_load(machine, module, image))
@@ -87,6 +99,7 @@ class SimulatedWorker:
         if module not in machine.loaded:
             machine.loaded[module] = image
             machine.record("load", module, image)
+            checker.follow_drivers(self.faults, machine)
         machine.bring_back(module, besides=[*config.in_tree, name])
         if folder := self._firmware_folder():
             machine.firmware_folders[module] = folder
@@ -97,14 +110,24 @@ class SimulatedWorker:
         report = WorkerReport(True, None, warning.message if warning else "", folder)
         return _KILLED if killed else Exit(0, report.encode().decode())
 
-    def _unload(self, image: str) -> Exit:
+    def _unload(self, config: ModuleConfig, last_exit: Exit | None) -> Exit:
+        image = config.container_image
         machine, module, entry = self.machine, self.pod.module, self._entry()
         if entry and entry.unload_from == "RecordIfAny" and module not in machine.records:
+            if not entry.upgrading:
+                machine.bring_back(module)
             return Exit()
         fault = self.faults.find("unload", machine.name, image)
         result = Exit(int(fault.number), fault.message) if fault else Exit()
         if result.code != 1 and module in machine.loaded:
-            self.accuse(machine, invariants.before_unload(self.client, machine, self.pod))
+            held = self.faults.find("held", machine.name, machine.loaded[module])
+            is_busy = bool(held) or machine.is_in_use(module)
+            busy = Exit(1, f"modprobe: FATAL: Module {config.modprobe.module_name} is in use.")
+            if not (is_busy and last_exit == busy):
+                self.accuse(machine, invariants.before_unload(self.client, machine, self.pod))
+            if is_busy:
+                return busy
+            self.faults.treat(machine.name, "Reload")
             machine.unloaded_at[module] = int(self.pod.metadata.resource_version)
             machine.records.pop(module, None)
             machine.record("unload", module, machine.loaded.pop(module))
