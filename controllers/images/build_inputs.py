@@ -13,8 +13,14 @@ from informers.resource import Key, Resource, T
 from informers.transport import ApiError
 from kmm.api.core import CONFIG_MAPS, SECRETS, ConfigMap, Secret
 from kmm.manifests.builder import PROXY_SECRET
-from kmm.manifests.image_pods import DOCKERFILE_KEY, PULL_SECRET_KEY, ImageRequest, build_arguments
-from kmm.rules.images import proxy
+from kmm.manifests.image_pods import (
+    CA_KEY,
+    DOCKERFILE_KEY,
+    PULL_SECRET_KEY,
+    ImageRequest,
+    build_arguments,
+)
+from kmm.rules.images import logins, proxy
 from kmm.rules.images.dockerfiles import missing_arguments
 from kmm.rules.names import digest
 from kmm.rules.text import truncate
@@ -26,7 +32,7 @@ _NAME = re.compile(r"[a-z0-9][a-z0-9.-]*")
 class Inputs:
     dockerfile: str = ""
     secrets: str = ""
-    """Changes when a Secret does. It is made from their versions, not their contents."""
+    """Changes when a Secret or a CA does. It is made from Secrets' versions, not their contents."""
     missing: str = ""
     """What is missing or wrong, so that no Pod should start."""
     secret_values: tuple[bytes, ...] = field(default=(), repr=False)
@@ -44,19 +50,16 @@ class InputReader:
 
     def read(self, request: ImageRequest) -> Inputs:
         image, dockerfile, versions = request.image, "", []
-        missing, values = [], list(proxy.credentials(request.proxy_logins.values()))
+        missing: list[str] = []
+        values = list(proxy.credentials(request.proxy_logins.values()))
         if "@" in image.image and request.config.push_built_image:
             missing.append("an image that is made here needs a tag, not a digest")
         if not request.unsigned_image:
             missing.append("sign needs a build or an unsignedImage")
         if image.build:
-            name = image.build.dockerfile_config_map.name
-            found = self._get(CONFIG_MAPS, name, self._config_maps)
-            if isinstance(found, str):
-                missing.append(found)
-            elif not (dockerfile := found.data.get(DOCKERFILE_KEY, "")):
-                missing.append(f'ConfigMap "{name}" has no key "{DOCKERFILE_KEY}"')
+            dockerfile = self._text(image.build.dockerfile_config_map.name, DOCKERFILE_KEY, missing)
             missing += missing_arguments(dockerfile, build_arguments(request.module, image))
+        versions += [self._text(name, CA_KEY, missing) for name in request.ca_config_maps]
         for name, key in _secrets_of(request):
             secret = self._get(SECRETS, name, self._secrets)
             if isinstance(secret, str):
@@ -72,10 +75,31 @@ class InputReader:
         problems = truncate("; ".join(dict.fromkeys(missing)))
         return Inputs(dockerfile, digest(versions), problems, tuple(dict.fromkeys(values)))
 
+    def login(self, request: ImageRequest) -> logins.Login | None:
+        """Return a copy of imageRepoSecret, if the builder would miss a login in the original."""
+        name = request.config.image_repo_secret.name if request.config.image_repo_secret else ""
+        secret = self._get(SECRETS, name, self._secrets)
+        if isinstance(secret, str):
+            return None
+        # Base images are often named in build arguments.
+        arguments = build_arguments(request.module, request.image).values()
+        images = [request.image.image, request.unsigned_image, request.settings.sign_image]
+        images += [each for each in arguments if "/" in each]
+        return logins.for_builder(name, secret.data.get(PULL_SECRET_KEY, b""), images)
+
     def proxy_secret(self) -> Secret | None:
         """If it cannot be read, the attempt to create it puts the cause into the status."""
         found = self._get(SECRETS, PROXY_SECRET, self._secrets)
         return None if isinstance(found, str) else found
+
+    def _text(self, config_map: str, key: str, missing: list[str]) -> str:
+        """Return a ConfigMap's value, or add to `missing` why there is none."""
+        found = self._get(CONFIG_MAPS, config_map, self._config_maps)
+        text = "" if isinstance(found, str) else found.data.get(key, "")
+        if not text:
+            lacks_key = f'ConfigMap "{config_map}" has no key "{key}"'
+            missing.append(found if isinstance(found, str) else lacks_key)
+        return text
 
     def _get(self, resource: Resource[T], name: str, known: dict[str, T | str]) -> T | str:
         """Return the object, or why there is none."""

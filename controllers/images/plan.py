@@ -39,11 +39,16 @@ class Image(NamedTuple):
     @property
     def proxy_logins(self) -> dict[str, str]:
         """What the Pod that is about to start takes from the proxy's Secret."""
-        return {} if self.step.start in (None, Stage.PULL) else self.request.proxy_logins
+        if not self.step.starts_builder:
+            return {}
+        login = self.request.attempt.login
+        return self.request.proxy_logins | ({login.key: login.config} if login else {})
 
     def quote(self, failure: Failure) -> str:
         """An admission webhook may quote the Secret that it refuses."""
-        return hide_secrets(failure.message, proxy.credentials(self.request.proxy_logins.values()))
+        login = self.request.attempt.login
+        secrets = [*proxy.credentials(self.request.proxy_logins.values())]
+        return hide_secrets(failure.message, secrets + ([login.config.encode()] if login else []))
 
     @property
     def is_to_be_made(self) -> bool:

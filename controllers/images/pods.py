@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from dataclasses import replace
 from datetime import datetime
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ from informers.writes import Create, Delete, Patch, Request, remove_finalizers
 from kmm import labels
 from kmm.api.core import PODS, Pod
 from kmm.api.images import MICS, ImageState, ModuleImagesConfig
-from kmm.manifests.image_pods import COMPONENTS, ImageRequest
+from kmm.manifests.image_pods import COMPONENTS, Attempt, ImageRequest
 from kmm.rules import names, pods
 from kmm.rules.images.jobs import Job, Stage
 
@@ -128,6 +129,7 @@ def discard(job: Job, now: datetime, gc_delay: float) -> Sequence[Request]:
 
 
 def _origin(request: ImageRequest, stage: Stage, inputs: Inputs) -> PodOrigin:
+    request = replace(request, attempt=Attempt())
     name, trigger = request.image.image, request.config.image_rebuild_trigger_generation
     if not stage.makes_image:
         return PodOrigin(name, names.digest(request.pod(stage), trigger))

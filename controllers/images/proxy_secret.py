@@ -1,4 +1,4 @@
-"""The Secret from which a namespace's builders take a proxy's password. Pure.
+"""The Secret from which a namespace's builders take the logins that the manager hands on. Pure.
 
 Each ModuleImagesConfig that has used it is one of its owners, so it goes with the last of them.
 """

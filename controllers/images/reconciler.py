@@ -3,6 +3,7 @@
 It must run with a single worker, which is what keeps two configs from making one image twice.
 """
 
+import dataclasses
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
@@ -31,11 +32,12 @@ from informers.store import Store
 from kmm.api.core import Node, Pod
 from kmm.api.images import BuiltFor, ImageState, ModuleImagesConfig
 from kmm.api.preflight import PREFLIGHTS
-from kmm.manifests.image_pods import ImageRequest
+from kmm.manifests.image_pods import Attempt, ImageRequest
 from kmm.manifests.settings import Settings
 from kmm.rules import pods
 from kmm.rules.images import image_configs, unsigned_tags
 from kmm.rules.images.jobs import Job
+from kmm.rules.images.node_headers import BuildNodes, Installed, build_nodes
 from kmm.rules.images.pipeline import BEING_MADE, ImageSnapshot, is_settled, next_step
 from kmm.rules.images.pulls import is_absent
 
@@ -51,6 +53,7 @@ class ImageStores(NamedTuple):
     go_pullers: Store[Pod]
     """The Go operator's pull Pods, which lack that label."""
     nodes: Store[Node]
+    installed_kernels: Installed = lambda _: ()
 
 
 class ImageReconciler:
@@ -132,6 +135,7 @@ class ImageReconciler:
             inputs = reader.read(request) if to_make else Inputs()
             current = current_jobs(jobs, config, request, state, inputs)
             others = list(self._other_makers(config, name)) if to_make else []
+            nodes = self._build_nodes(request) if to_make else BuildNodes()
             snapshot = ImageSnapshot(
                 spec,
                 replace(state, retries=1) if to_make and current.failure_was_edited else state,
@@ -139,13 +143,25 @@ class ImageReconciler:
                 now,
                 push=config.spec.push_built_image,
                 missing_inputs=inputs.missing,
+                no_build_node=nodes.obstacle,
                 worker_cannot_pull=self._workers_missing.count((meta.key, name)) > 0,
                 being_made_elsewhere=any(self._is_making(other, name, now) for other in others),
                 built_elsewhere_for=_built_for(others, name),
             )
-            images.append(Image(request, inputs, snapshot, next_step(snapshot)))
+            step = next_step(snapshot)
+            if step.starts_builder:
+                attempt = Attempt(nodes.for_attempt(step.state.retries or 0), reader.login(request))
+                request = dataclasses.replace(request, attempt=attempt)
+            images.append(Image(request, inputs, snapshot, step))
         secret = reader.proxy_secret() if any(image.proxy_logins for image in images) else None
         return ConfigSnapshot(config, requester, images, jobs, now, secret)
+
+    def _build_nodes(self, request: ImageRequest) -> BuildNodes:
+        image, selector = request.image, request.node_selector
+        if not (image.build and image.build.node_headers) or selector is None:
+            return BuildNodes()
+        nodes, tolerations = self._stores.nodes.all(), request.config.tolerations
+        return build_nodes(image, selector, tolerations, nodes, self._stores.installed_kernels)
 
     def _jobs(self, config: Key) -> list[Job]:
         found = (pod for index in self._pods_of for pod in index[config])

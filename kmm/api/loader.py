@@ -11,6 +11,8 @@ class TLS(Value, frozen=True):
     """Allow plain HTTP to the registry."""
     insecure_skip_tls_verify: bool = field(default=False, name="insecureSkipTLSVerify")
     """Accept any certificate from the registry."""
+    ca_config_map: Reference | None = None
+    """The ConfigMap whose key `ca.crt` holds more certificate authorities for the builder."""
 
 
 class BuildArg(Value, frozen=True):
@@ -33,14 +35,17 @@ class Build(Value, frozen=True):
     secrets: tuple[Reference, ...] = ()
     """Secrets that the build finds under /run/secrets/<name>."""
     selector: dict[str, str] = {}
-    """Labels of the nodes that may build. The default is the Module's nodes that have the
-    kernel's architecture."""
+    """Labels of the nodes that may build, by default the Module's. They must have the kernel's
+    architecture, unless this names kubernetes.io/arch."""
     base_image_registry_tls: TLS = field(default=TLS(), name="baseImageRegistryTLS")
     """How to reach the registries of the Dockerfile's base images."""
     kaniko_params: KanikoParams = KanikoParams()
     """Settings of the builder."""
     resources: Json = {}
     """The builder's requests and limits, as in a Pod."""
+    node_headers: bool = False
+    """Build on a node that has the kernel installed, with that node's programs, libraries and
+    headers mounted read-only under /host."""
 
 
 class Sign(Value, frozen=True):

@@ -1,7 +1,7 @@
 """The image builder, kaniko: which image runs it, and its command line."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from kmm.api.core import Json
 from kmm.api.loader import TLS
@@ -13,8 +13,13 @@ CONTEXT = "/workspace"
 """Where the builder expects the Dockerfile."""
 LOGIN_FOLDER = "/kaniko/.docker"
 PROXY_SECRET = "kmm-build-proxy"
-"""The Secret, in the builder's namespace, with the addresses of proxies that need a login."""
+"""The Secret, in the builder's namespace, with the logins that the manager hands to builders."""
+CA_FOLDER = "/run/ca-certificates"
+"""Each ConfigMap with certificate authorities is a folder in it, which RUN steps can read too."""
+UNPACKING_RIGHTS: Json = {"capabilities": {"add": ["SETFCAP"]}}
+"""A base image may have files with capabilities. containerd grants this anyway; CRI-O does not."""
 
+_PUBLIC_CAS = "/kaniko/ssl/certs"
 _FORK = "ghcr.io/osscontainertools/kaniko"
 _ARCHIVED = "gcr.io/kaniko-project/executor"
 _LAST_ARCHIVED_RELEASE = (1, 24, 0)
@@ -76,6 +81,12 @@ def container(
         args += [] if name.upper() in overridden else ["--build-arg", name]
     fields = {"name": "kaniko", "image": image, "args": args}
     return fields | {"env": env} if env else fields
+
+
+def trusting(container: Json, ca_folders: Iterable[str]) -> Json:
+    """Unlike --registry-certificate, this covers a registry's token server and storage too."""
+    variable = {"name": "SSL_CERT_DIR", "value": ":".join([_PUBLIC_CAS, *ca_folders])}
+    return container | {"env": [*container.get("env", ()), variable]}
 
 
 def proxy_logins(arguments: Mapping[str, str], proxy: Mapping[str, str]) -> dict[str, str]:

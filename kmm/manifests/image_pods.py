@@ -1,6 +1,6 @@
 """The Pods that look for an image, build it and sign it. They have no owner yet."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from informers.resource import Key
 from kmm import labels
@@ -13,8 +13,10 @@ from kmm.manifests.pod_parts import SMALL, app_labels
 from kmm.manifests.settings import Settings
 from kmm.rules import names, taints
 from kmm.rules.images import image_configs
+from kmm.rules.images.distributions import SUSE, distribution_of
 from kmm.rules.images.jobs import Stage, making_stages
 from kmm.rules.images.kernels import ARCHITECTURE_LABEL, tag_safe
+from kmm.rules.images.logins import Login
 from kmm.rules.images.pipeline import UNSIGNED
 
 COMPONENTS = {
@@ -26,8 +28,19 @@ COMPONENTS = {
 """Each Pod's app.kubernetes.io/component. For a build or a signing it is the resource type too."""
 DOCKERFILE_KEY = "dockerfile"
 PULL_SECRET_KEY = ".dockerconfigjson"
+CA_KEY = "ca.crt"
 
 _CHECK_DOCKERFILE = "ARG IMAGE\nFROM ${IMAGE}\n"
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """What is chosen anew for each Pod. A change of it outdates no Pod."""
+
+    node: str = ""
+    """The node whose headers the build uses."""
+    login: Login | None = field(default=None, repr=False)
+    """What the builder gets in place of imageRepoSecret."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +56,7 @@ class ImageRequest:
     image: ImageSpec
     settings: Settings
     for_preflight: bool = False
+    attempt: Attempt = Attempt()
 
     @property
     def stages(self) -> tuple[Stage, ...]:
@@ -59,6 +73,18 @@ class ImageRequest:
     @property
     def proxy_logins(self) -> dict[str, str]:
         return builder.proxy_logins(build_arguments(self.module, self.image), self.settings.proxy)
+
+    @property
+    def ca_config_maps(self) -> list[str]:
+        """Every builder of the image trusts all of these."""
+        image = self.image
+        settings = (
+            image.registry_tls,
+            image.build and image.build.base_image_registry_tls,
+            image.sign and image.sign.unsigned_image_registry_tls,
+        )
+        named = {tls.ca_config_map.name for tls in settings if tls and tls.ca_config_map}
+        return sorted(named - {""})
 
     def pod(self, stage: Stage) -> Json:
         if stage is Stage.BUILD and self.image.build:
@@ -94,15 +120,13 @@ def kernel_label(kernel: str) -> str:
 
 
 def _node_selector(request: ImageRequest, stage: Stage) -> dict[str, str]:
-    """Choose the Module's nodes of the kernel's architecture, unless build.selector applies."""
+    """Kaniko builds for its own architecture, whatever a FROM says, so that is selected too."""
     image = request.image
     builders = image.build.selector if image.build else {}
     architecture = {ARCHITECTURE_LABEL: image.architecture} if image.architecture else {}
-    if request.node_selector is None:
-        return builders or architecture
     # A check runs where the build does, as other nodes may reach only a mirror.
-    if builders and stage in (Stage.BUILD, Stage.CHECK):
-        return builders
+    if request.node_selector is None or (builders and stage in (Stage.BUILD, Stage.CHECK)):
+        return builders if f"beta.{ARCHITECTURE_LABEL}" in builders else architecture | builders
     return request.node_selector | architecture
 
 
@@ -179,14 +203,37 @@ def _build_pod(request: ImageRequest, build: Build) -> Json:
         "name": build.dockerfile_config_map.name,
         "items": [{"key": DOCKERFILE_KEY, "path": "Dockerfile"}],
     }
-    host_modules = {"path": "/lib/modules", "type": "Directory"}
-    volumes: dict[str, Json] = {
-        builder.CONTEXT: {"name": "dockerfile", "configMap": dockerfile},
-        "/host/lib/modules": {"name": "lib-modules", "hostPath": host_modules},
-    }
+    volumes: dict[str, Json] = {builder.CONTEXT: {"name": "dockerfile", "configMap": dockerfile}}
+    for path, kind in _host_folders(request, build).items():
+        name = path.strip("/").replace("/", "-")
+        volumes[f"/host{path}"] = {"name": name, "hostPath": {"path": path, "type": kind}}
     for number, secret in enumerate(build.secrets):
         volumes[f"/run/secrets/{secret.name}"] = _secret(f"secret-{number}", secret.name, {})
-    return _builder_pod(request, Stage.BUILD, container, volumes, {})
+    pod = _builder_pod(request, Stage.BUILD, container, volumes, {})
+    if node := request.attempt.node:
+        # Unlike nodeName, this lets the scheduler wait until the node has room.
+        term = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node]}]}
+        required = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [term]}}
+        pod["spec"]["affinity"] = {"nodeAffinity": required}
+    return pod
+
+
+def _host_folders(request: ImageRequest, build: Build) -> dict[str, str]:
+    """Return the node's folders that the build can read, each with its hostPath type."""
+    if request.node_selector is None:
+        return {}  # A hub's nodes have nothing that a build for another cluster needs.
+    if not build.node_headers:
+        return {"/lib/modules": "Directory"}
+    # Not all of / or /etc, which hold the node's credentials.
+    folders = ["/usr", "/bin", "/sbin", "/lib"]
+    # Debian on arm64 has no /lib64. Elsewhere it is a link into /usr, which the build can make.
+    if (
+        request.image.architecture == "amd64"
+        or distribution_of(request.image.kernel_version) is SUSE
+    ):
+        folders.append("/lib64")
+    # Programs such as cc, ld and awk are links that lead through /etc/alternatives.
+    return dict.fromkeys(folders, "Directory") | {"/etc/alternatives": "DirectoryOrCreate"}
 
 
 def _sign_pod(request: ImageRequest, sign: Sign) -> Json:
@@ -232,14 +279,35 @@ def _builder_pod(
         ]
         context = {"name": "dockerfile", "downwardAPI": {"items": items}}
         volumes = {builder.CONTEXT: context, **volumes}
-    if (secret := request.config.image_repo_secret) and secret.name:
-        login = _secret("registry-login", secret.name, {PULL_SECRET_KEY: "config.json"})
-        volumes = {**volumes, builder.LOGIN_FOLDER: login}
+    volumes = volumes | _login(request)
+    if authorities := _authorities(request):
+        volumes, container = volumes | authorities, builder.trusting(container, authorities)
+    if stage.makes_image:
+        container = container | {"securityContext": builder.UNPACKING_RIGHTS}
     mounts = [{"name": v["name"], "mountPath": at, "readOnly": True} for at, v in volumes.items()]
     pod = _pod(request, stage, {**container, "volumeMounts": mounts})
     pod["spec"]["volumes"] = list(volumes.values())
     pod["metadata"]["annotations"] = {name.lower(): text for name, text in context_files.items()}
     return pod
+
+
+def _login(request: ImageRequest) -> dict[str, Json]:
+    secret, copy = request.config.image_repo_secret, request.attempt.login
+    if not (secret and secret.name):
+        return {}
+    name, key = (builder.PROXY_SECRET, copy.key) if copy else (secret.name, PULL_SECRET_KEY)
+    return {builder.LOGIN_FOLDER: _secret("registry-login", name, {key: "config.json"})}
+
+
+def _authorities(request: ImageRequest) -> dict[str, Json]:
+    items = [{"key": CA_KEY, "path": CA_KEY}]
+    return {
+        f"{builder.CA_FOLDER}/{name}": {
+            "name": f"ca-{number}",
+            "configMap": {"name": name, "items": items},
+        }
+        for number, name in enumerate(request.ca_config_maps)
+    }
 
 
 def _secret(volume: str, name: str, files: dict[str, str]) -> Json:

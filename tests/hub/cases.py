@@ -4,6 +4,7 @@ from tests.admission import cases as modules
 from tests.hub.manifests import fleet, loader, progressive
 
 _PACE = "spec.rolloutStrategy.progressive"
+_FROM_NODE = {"dockerfileConfigMap": {"name": "recipe"}, "nodeHeaders": True}
 
 
 def _around(module, field=None):
@@ -49,6 +50,14 @@ CASES = {
             ("3", "spec.maxRemovals"),
         ]
     },
+    "a build from a node's headers": (
+        fleet(moduleLoader=loader(build=_FROM_NODE)),
+        "spec.moduleSpec.moduleLoader.container.build.nodeHeaders",
+    ),
+    "a mapping's build from a node's headers": (
+        fleet(moduleLoader=loader(kernelMappings=[{"regexp": ".", "build": _FROM_NODE}])),
+        "spec.moduleSpec.moduleLoader.container.kernelMappings[0].build.nodeHeaders",
+    ),
     "a field that the hub writes": (
         fleet(moduleLoader=loader(fallbackKernelMappings=[{"literal": "a"}])),
         "spec.moduleSpec.moduleLoader.container.fallbackKernelMappings",

@@ -27,9 +27,13 @@ def selectors(node_selector, **how):
     return [request.pod(stage)["spec"]["nodeSelector"] for stage in Stage]
 
 
-def test_pods_run_on_the_kernels_architecture_unless_the_build_has_a_selector():
-    arm, cross = build.SELECTOR | {ARCHITECTURE_LABEL: "arm64"}, {"builder": "yes"}
+def test_pods_run_on_the_kernels_architecture_unless_the_builds_selector_names_another():
+    arm, builders = build.SELECTOR | {ARCHITECTURE_LABEL: "arm64"}, {"builder": "yes"}
+    native, cross = ({ARCHITECTURE_LABEL: each} | builders for each in ("arm64", "amd64"))
     assert selectors(build.SELECTOR, build=BUILD) == [arm] * 4
+    placed = BUILD | {"selector": builders}
+    assert selectors(build.SELECTOR, build=placed) == [arm, native, native, arm]
+    assert selectors(None, build=placed) == [native] * 4
     assert selectors(build.SELECTOR, build=BUILD | {"selector": cross}) == [arm, cross, cross, arm]
     assert selectors(None, build=BUILD | {"selector": cross}) == [cross] * 4
 

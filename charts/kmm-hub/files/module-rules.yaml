@@ -19,6 +19,11 @@ validations:
   message: 'spec.moduleSpec.moduleLoader.container.fallbackKernelMappings: is written by the hub; remove it'
 - expression: object.?spec.?moduleSpec.?moduleLoader.?container.?kernelsAwaitingImages.optMap(self, size(self) == 0).orValue(true)
   message: 'spec.moduleSpec.moduleLoader.container.kernelsAwaitingImages: is written by the hub; remove it'
+- expression: object.?spec.?moduleSpec.?moduleLoader.?container.?build.?nodeHeaders.optMap(self, !self).orValue(true)
+  message: 'spec.moduleSpec.moduleLoader.container.build.nodeHeaders: needs the clusters'' nodes, and a hub builds on its own; remove this build, or run kmm init with --node-headers never'
+- expression: object.?spec.?moduleSpec.?moduleLoader.?container.?kernelMappings.orValue([]).all(self, self.?build.?nodeHeaders.optMap(self, !self).orValue(true))
+  messageExpression: '"spec.moduleSpec.moduleLoader.container.kernelMappings[" + string(object.spec.moduleSpec.moduleLoader.container.kernelMappings.map(self, self.?build.?nodeHeaders.optMap(self, !self).orValue(true)).indexOf(false))
+    + '']'' + ".build.nodeHeaders: needs the clusters'' nodes, and a hub builds on its own; remove this build, or run kmm init with --node-headers never"'
 - expression: object.?spec.?rolloutStrategy.?type.optMap(self, self != 'Progressive' || object.spec.?moduleSpec.?upgradePolicy.?strategy.orValue('') == 'Rolling').orValue(true)
   message: 'spec.rolloutStrategy.type: Progressive needs clusters that roll back by themselves; set spec.moduleSpec.upgradePolicy.strategy to Rolling'
 - expression: 'object.?spec.?rolloutStrategy.?progressive.?maxConcurrency.optMap(self, type(self) == int ? self >= 1 : self.matches(r''^([1-9][0-9]?|100)%$'')).orValue(true)'

@@ -167,6 +167,7 @@ def _merge_builds(base: Build | None, own: Build | None) -> Build | None:
         ),
         kaniko_params=(own if own.kaniko_params.tag else base).kaniko_params,
         resources=own.resources or base.resources,
+        node_headers=own.node_headers or base.node_headers,
     )
 
 

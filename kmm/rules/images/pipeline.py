@@ -12,7 +12,7 @@ from datetime import datetime
 from msgspec.structs import replace
 
 from kmm.api.images import BuiltFor, ImageSpec, ImageState, Presence
-from kmm.rules.images import tags
+from kmm.rules.images import distributions, tags
 from kmm.rules.images.jobs import Job, Stage, making_stages
 from kmm.rules.images.pulls import Outcome, says_absent
 
@@ -41,6 +41,8 @@ class ImageSnapshot:
     """Another config of the namespace is making the same image."""
     built_elsewhere_for: BuiltFor | None = None
     """What another config of the namespace has made it for."""
+    no_build_node: str = ""
+    """Why no node can lend its headers to a build that needs them."""
 
     @property
     def stages(self) -> tuple[Stage, ...]:
@@ -53,6 +55,10 @@ class NextStep:
     keep: tuple[Stage, ...] = ()
     """Every other Pod of the image is discarded."""
     start: Stage | None = None
+
+    @property
+    def starts_builder(self) -> bool:
+        return self.start not in (None, Stage.PULL)
 
 
 def is_settled(image: ImageSpec, state: ImageState) -> bool:
@@ -130,7 +136,7 @@ def _was_just_missing(image: ImageSnapshot) -> bool:
 def _follow_pull(image: ImageSnapshot, state: ImageState, pull: Job) -> NextStep:
     backing_off = pull.answer is Outcome.BACKING_OFF
     if pull.answer is Outcome.ABSENT or (backing_off and state.status in BEING_MADE):
-        if image.push and not image.missing_inputs:
+        if image.push and not (image.missing_inputs or image.no_build_node):
             return NextStep(state, keep=(Stage.PULL,), start=Stage.CHECK)
         return _found_missing(image, state)
     if not (failure := pull.failure(image.now)):
@@ -162,8 +168,8 @@ def _start(
     image: ImageSnapshot, state: ImageState, stage: Stage, keep: tuple[Stage, ...] = ()
 ) -> NextStep:
     state = replace(state, status=_needs(stage), built_for=tags.built_for(image.spec))
-    if image.missing_inputs:
-        waiting = replace(state, message=image.missing_inputs, retries=0, missing_at=None)
+    if lacking := image.missing_inputs or (image.no_build_node if stage is Stage.BUILD else ""):
+        waiting = replace(state, message=lacking, retries=0, missing_at=None)
         return NextStep(waiting, keep=(*keep, Stage.PULL))
     return NextStep(state, keep, start=stage)
 
@@ -178,12 +184,21 @@ def _follow_making(image: ImageSnapshot, state: ImageState, started: tuple[Stage
     state = replace(state, status=_needs(job.stage), built_for=tags.built_for(image.spec))
     if not (failure := job.failure(image.now)):
         return NextStep(state, keep=started)
-    message = image.missing_inputs or f"the {job.stage} Pod failed: {failure}"
+    message = image.missing_inputs or f"the {job.stage} Pod failed{_where(image, job)}: {failure}"
     step = _retry(image, replace(state, message=message, missing_at=None), job, keep=started[:-1])
     # What a signing cannot find may be the build, or only the signer's image.
     not_found = filter(says_absent, job.log.splitlines())
     build_is_lost = job.pod.finished and any(UNSIGNED in line for line in not_found)
     return NextStep(step.state) if build_is_lost and job.stage not in step.keep else step
+
+
+def _where(image: ImageSnapshot, job: Job) -> str:
+    """What a build from a node's headers lacks, it lacks on that node."""
+    build, node = image.spec.build, job.pod.spec.node_name
+    if not (job.stage is Stage.BUILD and build and build.node_headers and node):
+        return ""
+    caveat = distributions.caveat(image.spec.kernel_version)
+    return f" on node {node} ({caveat})" if caveat else f" on node {node}"
 
 
 def _await_push(image: ImageSnapshot) -> NextStep:

@@ -53,6 +53,14 @@ def _rules() -> Iterator[Rule]:
             lambda items, _: not items,
             "size(self) == 0",
         )
+    for place in ("container", "container.kernelMappings[]"):
+        yield Rule(
+            f"spec.moduleSpec.moduleLoader.{place}.build.nodeHeaders",
+            "needs the clusters' nodes, and a hub builds on its own; remove this build, or run"
+            " kmm init with --node-headers never",
+            lambda wanted, _: not wanted,
+            "!self",
+        )
     yield Rule(
         "spec.rolloutStrategy.type",
         "Progressive needs clusters that roll back by themselves;"

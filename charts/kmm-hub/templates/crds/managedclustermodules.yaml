@@ -289,6 +289,11 @@ spec:
                                   properties:
                                     insecure: {description: Allow plain HTTP to the registry., type: boolean}
                                     insecureSkipTLSVerify: {description: Accept any certificate from the registry., type: boolean}
+                                    caConfigMap:
+                                      description: The ConfigMap whose key `ca.crt` holds more certificate authorities for the builder.
+                                      type: object
+                                      properties:
+                                        name: {description: 'The object''s name, in the Module''s namespace.', type: string}
                                 build:
                                   description: 'Merged over the container''s build: buildArgs by name, and secrets are added.'
                                   type: object
@@ -315,7 +320,7 @@ spec:
                                         properties:
                                           name: {description: 'The object''s name, in the Module''s namespace.', type: string}
                                     selector:
-                                      description: Labels of the nodes that may build. The default is the Module's nodes that have the kernel's architecture.
+                                      description: Labels of the nodes that may build, by default the Module's. They must have the kernel's architecture, unless this names kubernetes.io/arch.
                                       type: object
                                       additionalProperties: {type: string}
                                     baseImageRegistryTLS:
@@ -324,6 +329,11 @@ spec:
                                       properties:
                                         insecure: {description: Allow plain HTTP to the registry., type: boolean}
                                         insecureSkipTLSVerify: {description: Accept any certificate from the registry., type: boolean}
+                                        caConfigMap:
+                                          description: The ConfigMap whose key `ca.crt` holds more certificate authorities for the builder.
+                                          type: object
+                                          properties:
+                                            name: {description: 'The object''s name, in the Module''s namespace.', type: string}
                                     kanikoParams:
                                       description: Settings of the builder.
                                       type: object
@@ -350,6 +360,7 @@ spec:
                                           description: As in Kubernetes' ResourceRequirements.
                                           type: object
                                           additionalProperties: {x-kubernetes-int-or-string: true}
+                                    nodeHeaders: {description: 'Build on a node that has the kernel installed, with that node''s programs, libraries and headers mounted read-only under /host.', type: boolean}
                                   required: [dockerfileConfigMap]
                                 sign:
                                   description: 'Merged over the container''s sign: filesToSign are added.'
@@ -376,6 +387,11 @@ spec:
                                       properties:
                                         insecure: {description: Allow plain HTTP to the registry., type: boolean}
                                         insecureSkipTLSVerify: {description: Accept any certificate from the registry., type: boolean}
+                                        caConfigMap:
+                                          description: The ConfigMap whose key `ca.crt` holds more certificate authorities for the builder.
+                                          type: object
+                                          properties:
+                                            name: {description: 'The object''s name, in the Module''s namespace.', type: string}
                                   required: [keySecret, certSecret]
                           modprobe:
                             description: What to load, and how.
@@ -431,6 +447,11 @@ spec:
                             properties:
                               insecure: {description: Allow plain HTTP to the registry., type: boolean}
                               insecureSkipTLSVerify: {description: Accept any certificate from the registry., type: boolean}
+                              caConfigMap:
+                                description: The ConfigMap whose key `ca.crt` holds more certificate authorities for the builder.
+                                type: object
+                                properties:
+                                  name: {description: 'The object''s name, in the Module''s namespace.', type: string}
                           build:
                             description: Builds the image in the cluster when the registry lacks it.
                             type: object
@@ -457,7 +478,7 @@ spec:
                                   properties:
                                     name: {description: 'The object''s name, in the Module''s namespace.', type: string}
                               selector:
-                                description: Labels of the nodes that may build. The default is the Module's nodes that have the kernel's architecture.
+                                description: Labels of the nodes that may build, by default the Module's. They must have the kernel's architecture, unless this names kubernetes.io/arch.
                                 type: object
                                 additionalProperties: {type: string}
                               baseImageRegistryTLS:
@@ -466,6 +487,11 @@ spec:
                                 properties:
                                   insecure: {description: Allow plain HTTP to the registry., type: boolean}
                                   insecureSkipTLSVerify: {description: Accept any certificate from the registry., type: boolean}
+                                  caConfigMap:
+                                    description: The ConfigMap whose key `ca.crt` holds more certificate authorities for the builder.
+                                    type: object
+                                    properties:
+                                      name: {description: 'The object''s name, in the Module''s namespace.', type: string}
                               kanikoParams:
                                 description: Settings of the builder.
                                 type: object
@@ -492,6 +518,7 @@ spec:
                                     description: As in Kubernetes' ResourceRequirements.
                                     type: object
                                     additionalProperties: {x-kubernetes-int-or-string: true}
+                              nodeHeaders: {description: 'Build on a node that has the kernel installed, with that node''s programs, libraries and headers mounted read-only under /host.', type: boolean}
                             required: [dockerfileConfigMap]
                           sign:
                             description: Signs the kernel modules for Secure Boot when the registry lacks the image.
@@ -518,6 +545,11 @@ spec:
                                 properties:
                                   insecure: {description: Allow plain HTTP to the registry., type: boolean}
                                   insecureSkipTLSVerify: {description: Accept any certificate from the registry., type: boolean}
+                                  caConfigMap:
+                                    description: The ConfigMap whose key `ca.crt` holds more certificate authorities for the builder.
+                                    type: object
+                                    properties:
+                                      name: {description: 'The object''s name, in the Module''s namespace.', type: string}
                             required: [keySecret, certSecret]
                           fallbackKernelMappings:
                             description: Written by a hub, for a kernel that it has not heard of yet. Tried after kernelMappings.
@@ -539,6 +571,11 @@ spec:
                                   properties:
                                     insecure: {description: Allow plain HTTP to the registry., type: boolean}
                                     insecureSkipTLSVerify: {description: Accept any certificate from the registry., type: boolean}
+                                    caConfigMap:
+                                      description: The ConfigMap whose key `ca.crt` holds more certificate authorities for the builder.
+                                      type: object
+                                      properties:
+                                        name: {description: 'The object''s name, in the Module''s namespace.', type: string}
                                 build:
                                   description: 'Merged over the container''s build: buildArgs by name, and secrets are added.'
                                   type: object
@@ -565,7 +602,7 @@ spec:
                                         properties:
                                           name: {description: 'The object''s name, in the Module''s namespace.', type: string}
                                     selector:
-                                      description: Labels of the nodes that may build. The default is the Module's nodes that have the kernel's architecture.
+                                      description: Labels of the nodes that may build, by default the Module's. They must have the kernel's architecture, unless this names kubernetes.io/arch.
                                       type: object
                                       additionalProperties: {type: string}
                                     baseImageRegistryTLS:
@@ -574,6 +611,11 @@ spec:
                                       properties:
                                         insecure: {description: Allow plain HTTP to the registry., type: boolean}
                                         insecureSkipTLSVerify: {description: Accept any certificate from the registry., type: boolean}
+                                        caConfigMap:
+                                          description: The ConfigMap whose key `ca.crt` holds more certificate authorities for the builder.
+                                          type: object
+                                          properties:
+                                            name: {description: 'The object''s name, in the Module''s namespace.', type: string}
                                     kanikoParams:
                                       description: Settings of the builder.
                                       type: object
@@ -600,6 +642,7 @@ spec:
                                           description: As in Kubernetes' ResourceRequirements.
                                           type: object
                                           additionalProperties: {x-kubernetes-int-or-string: true}
+                                    nodeHeaders: {description: 'Build on a node that has the kernel installed, with that node''s programs, libraries and headers mounted read-only under /host.', type: boolean}
                                   required: [dockerfileConfigMap]
                                 sign:
                                   description: 'Merged over the container''s sign: filesToSign are added.'
@@ -626,6 +669,11 @@ spec:
                                       properties:
                                         insecure: {description: Allow plain HTTP to the registry., type: boolean}
                                         insecureSkipTLSVerify: {description: Accept any certificate from the registry., type: boolean}
+                                        caConfigMap:
+                                          description: The ConfigMap whose key `ca.crt` holds more certificate authorities for the builder.
+                                          type: object
+                                          properties:
+                                            name: {description: 'The object''s name, in the Module''s namespace.', type: string}
                                   required: [keySecret, certSecret]
                           kernelsAwaitingImages:
                             description: 'Written by a hub: kernels that get no fallback, since their images are not there yet.'

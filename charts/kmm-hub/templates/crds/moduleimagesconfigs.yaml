@@ -68,7 +68,7 @@ spec:
                             properties:
                               name: {description: 'The object''s name, in the Module''s namespace.', type: string}
                         selector:
-                          description: Labels of the nodes that may build. The default is the Module's nodes that have the kernel's architecture.
+                          description: Labels of the nodes that may build, by default the Module's. They must have the kernel's architecture, unless this names kubernetes.io/arch.
                           type: object
                           additionalProperties: {type: string}
                         baseImageRegistryTLS:
@@ -77,6 +77,11 @@ spec:
                           properties:
                             insecure: {description: Allow plain HTTP to the registry., type: boolean}
                             insecureSkipTLSVerify: {description: Accept any certificate from the registry., type: boolean}
+                            caConfigMap:
+                              description: The ConfigMap whose key `ca.crt` holds more certificate authorities for the builder.
+                              type: object
+                              properties:
+                                name: {description: 'The object''s name, in the Module''s namespace.', type: string}
                         kanikoParams:
                           description: Settings of the builder.
                           type: object
@@ -103,6 +108,7 @@ spec:
                               description: As in Kubernetes' ResourceRequirements.
                               type: object
                               additionalProperties: {x-kubernetes-int-or-string: true}
+                        nodeHeaders: {description: 'Build on a node that has the kernel installed, with that node''s programs, libraries and headers mounted read-only under /host.', type: boolean}
                       required: [dockerfileConfigMap]
                     sign:
                       description: How to sign it when it is missing.
@@ -129,6 +135,11 @@ spec:
                           properties:
                             insecure: {description: Allow plain HTTP to the registry., type: boolean}
                             insecureSkipTLSVerify: {description: Accept any certificate from the registry., type: boolean}
+                            caConfigMap:
+                              description: The ConfigMap whose key `ca.crt` holds more certificate authorities for the builder.
+                              type: object
+                              properties:
+                                name: {description: 'The object''s name, in the Module''s namespace.', type: string}
                       required: [keySecret, certSecret]
                     registryTLS:
                       description: How builds and signing reach its registry.
@@ -136,6 +147,11 @@ spec:
                       properties:
                         insecure: {description: Allow plain HTTP to the registry., type: boolean}
                         insecureSkipTLSVerify: {description: Accept any certificate from the registry., type: boolean}
+                        caConfigMap:
+                          description: The ConfigMap whose key `ca.crt` holds more certificate authorities for the builder.
+                          type: object
+                          properties:
+                            name: {description: 'The object''s name, in the Module''s namespace.', type: string}
                     dirName: {description: The folder of the image that holds lib/modules., type: string}
                     skipWaitMissingImage: {description: 'Stop looking for a missing image, instead of waiting for somebody to push it.', type: boolean}
                     architecture: {description: The kubernetes.io/arch of the nodes that need it. Its Pods run on such a node., type: string}

@@ -278,6 +278,11 @@ spec:
                               properties:
                                 insecure: {description: Allow plain HTTP to the registry., type: boolean}
                                 insecureSkipTLSVerify: {description: Accept any certificate from the registry., type: boolean}
+                                caConfigMap:
+                                  description: The ConfigMap whose key `ca.crt` holds more certificate authorities for the builder.
+                                  type: object
+                                  properties:
+                                    name: {description: 'The object''s name, in the Module''s namespace.', type: string}
                             build:
                               description: 'Merged over the container''s build: buildArgs by name, and secrets are added.'
                               type: object
@@ -304,7 +309,7 @@ spec:
                                     properties:
                                       name: {description: 'The object''s name, in the Module''s namespace.', type: string}
                                 selector:
-                                  description: Labels of the nodes that may build. The default is the Module's nodes that have the kernel's architecture.
+                                  description: Labels of the nodes that may build, by default the Module's. They must have the kernel's architecture, unless this names kubernetes.io/arch.
                                   type: object
                                   additionalProperties: {type: string}
                                 baseImageRegistryTLS:
@@ -313,6 +318,11 @@ spec:
                                   properties:
                                     insecure: {description: Allow plain HTTP to the registry., type: boolean}
                                     insecureSkipTLSVerify: {description: Accept any certificate from the registry., type: boolean}
+                                    caConfigMap:
+                                      description: The ConfigMap whose key `ca.crt` holds more certificate authorities for the builder.
+                                      type: object
+                                      properties:
+                                        name: {description: 'The object''s name, in the Module''s namespace.', type: string}
                                 kanikoParams:
                                   description: Settings of the builder.
                                   type: object
@@ -339,6 +349,7 @@ spec:
                                       description: As in Kubernetes' ResourceRequirements.
                                       type: object
                                       additionalProperties: {x-kubernetes-int-or-string: true}
+                                nodeHeaders: {description: 'Build on a node that has the kernel installed, with that node''s programs, libraries and headers mounted read-only under /host.', type: boolean}
                               required: [dockerfileConfigMap]
                             sign:
                               description: 'Merged over the container''s sign: filesToSign are added.'
@@ -365,6 +376,11 @@ spec:
                                   properties:
                                     insecure: {description: Allow plain HTTP to the registry., type: boolean}
                                     insecureSkipTLSVerify: {description: Accept any certificate from the registry., type: boolean}
+                                    caConfigMap:
+                                      description: The ConfigMap whose key `ca.crt` holds more certificate authorities for the builder.
+                                      type: object
+                                      properties:
+                                        name: {description: 'The object''s name, in the Module''s namespace.', type: string}
                               required: [keySecret, certSecret]
                       modprobe:
                         description: What to load, and how.
@@ -420,6 +436,11 @@ spec:
                         properties:
                           insecure: {description: Allow plain HTTP to the registry., type: boolean}
                           insecureSkipTLSVerify: {description: Accept any certificate from the registry., type: boolean}
+                          caConfigMap:
+                            description: The ConfigMap whose key `ca.crt` holds more certificate authorities for the builder.
+                            type: object
+                            properties:
+                              name: {description: 'The object''s name, in the Module''s namespace.', type: string}
                       build:
                         description: Builds the image in the cluster when the registry lacks it.
                         type: object
@@ -446,7 +467,7 @@ spec:
                               properties:
                                 name: {description: 'The object''s name, in the Module''s namespace.', type: string}
                           selector:
-                            description: Labels of the nodes that may build. The default is the Module's nodes that have the kernel's architecture.
+                            description: Labels of the nodes that may build, by default the Module's. They must have the kernel's architecture, unless this names kubernetes.io/arch.
                             type: object
                             additionalProperties: {type: string}
                           baseImageRegistryTLS:
@@ -455,6 +476,11 @@ spec:
                             properties:
                               insecure: {description: Allow plain HTTP to the registry., type: boolean}
                               insecureSkipTLSVerify: {description: Accept any certificate from the registry., type: boolean}
+                              caConfigMap:
+                                description: The ConfigMap whose key `ca.crt` holds more certificate authorities for the builder.
+                                type: object
+                                properties:
+                                  name: {description: 'The object''s name, in the Module''s namespace.', type: string}
                           kanikoParams:
                             description: Settings of the builder.
                             type: object
@@ -481,6 +507,7 @@ spec:
                                 description: As in Kubernetes' ResourceRequirements.
                                 type: object
                                 additionalProperties: {x-kubernetes-int-or-string: true}
+                          nodeHeaders: {description: 'Build on a node that has the kernel installed, with that node''s programs, libraries and headers mounted read-only under /host.', type: boolean}
                         required: [dockerfileConfigMap]
                       sign:
                         description: Signs the kernel modules for Secure Boot when the registry lacks the image.
@@ -507,6 +534,11 @@ spec:
                             properties:
                               insecure: {description: Allow plain HTTP to the registry., type: boolean}
                               insecureSkipTLSVerify: {description: Accept any certificate from the registry., type: boolean}
+                              caConfigMap:
+                                description: The ConfigMap whose key `ca.crt` holds more certificate authorities for the builder.
+                                type: object
+                                properties:
+                                  name: {description: 'The object''s name, in the Module''s namespace.', type: string}
                         required: [keySecret, certSecret]
                       fallbackKernelMappings:
                         description: Written by a hub, for a kernel that it has not heard of yet. Tried after kernelMappings.
@@ -528,6 +560,11 @@ spec:
                               properties:
                                 insecure: {description: Allow plain HTTP to the registry., type: boolean}
                                 insecureSkipTLSVerify: {description: Accept any certificate from the registry., type: boolean}
+                                caConfigMap:
+                                  description: The ConfigMap whose key `ca.crt` holds more certificate authorities for the builder.
+                                  type: object
+                                  properties:
+                                    name: {description: 'The object''s name, in the Module''s namespace.', type: string}
                             build:
                               description: 'Merged over the container''s build: buildArgs by name, and secrets are added.'
                               type: object
@@ -554,7 +591,7 @@ spec:
                                     properties:
                                       name: {description: 'The object''s name, in the Module''s namespace.', type: string}
                                 selector:
-                                  description: Labels of the nodes that may build. The default is the Module's nodes that have the kernel's architecture.
+                                  description: Labels of the nodes that may build, by default the Module's. They must have the kernel's architecture, unless this names kubernetes.io/arch.
                                   type: object
                                   additionalProperties: {type: string}
                                 baseImageRegistryTLS:
@@ -563,6 +600,11 @@ spec:
                                   properties:
                                     insecure: {description: Allow plain HTTP to the registry., type: boolean}
                                     insecureSkipTLSVerify: {description: Accept any certificate from the registry., type: boolean}
+                                    caConfigMap:
+                                      description: The ConfigMap whose key `ca.crt` holds more certificate authorities for the builder.
+                                      type: object
+                                      properties:
+                                        name: {description: 'The object''s name, in the Module''s namespace.', type: string}
                                 kanikoParams:
                                   description: Settings of the builder.
                                   type: object
@@ -589,6 +631,7 @@ spec:
                                       description: As in Kubernetes' ResourceRequirements.
                                       type: object
                                       additionalProperties: {x-kubernetes-int-or-string: true}
+                                nodeHeaders: {description: 'Build on a node that has the kernel installed, with that node''s programs, libraries and headers mounted read-only under /host.', type: boolean}
                               required: [dockerfileConfigMap]
                             sign:
                               description: 'Merged over the container''s sign: filesToSign are added.'
@@ -615,6 +658,11 @@ spec:
                                   properties:
                                     insecure: {description: Allow plain HTTP to the registry., type: boolean}
                                     insecureSkipTLSVerify: {description: Accept any certificate from the registry., type: boolean}
+                                    caConfigMap:
+                                      description: The ConfigMap whose key `ca.crt` holds more certificate authorities for the builder.
+                                      type: object
+                                      properties:
+                                        name: {description: 'The object''s name, in the Module''s namespace.', type: string}
                               required: [keySecret, certSecret]
                       kernelsAwaitingImages:
                         description: 'Written by a hub: kernels that get no fallback, since their images are not there yet.'
