@@ -34,6 +34,7 @@ def plan_admission(
     if not module.module.metadata.deleting:
         for patch in add_finalizer(MODULES, module.module, labels.MODULE_FINALIZER):
             yield Write(patch, [module.key])
+    yield from revisions.disown(module.module, stored)
     if not module.problems:
         yield from revisions.record(module.module, module.snapshot, stored)
     if in_use is not None:

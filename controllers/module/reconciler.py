@@ -17,13 +17,14 @@ from controllers.state.caches import Caches, made_for_its_module
 from controllers.state.results import NodeResults
 from informers.client import Client, NotServedError
 from informers.resource import Key
-from informers.writes import Write
+from informers.writes import Delete, Write
 from kmm import labels
 from kmm.api.core import DAEMON_SETS, PODS, Pod
 from kmm.api.dra import DEVICE_CLASSES
 from kmm.api.images import MICS
 from kmm.api.module import Counts, Module
 from kmm.api.nmc import NMCS
+from kmm.api.revision import REVISIONS
 from kmm.rules import pods
 from kmm.rules.module.conditions import Problem, stall_deadline, stored_write_failures
 from kmm.rules.module.resolved import ResolvedModule
@@ -71,7 +72,7 @@ class ModuleReconciler:
             metrics.forget(key)
         if stored is None or (stored.metadata.deleting and not _is_ours_to_release(stored)):
             self._writer.apply((key, "status"), [])
-            return self._writer.apply(key, []).requeue()
+            return self._delete_abandoned_revisions(key)
 
         writes, problems = self._plan_deletion(module) if module.gone else self._plan(module)
         outcome = self._writer.apply(key, writes)
@@ -86,6 +87,13 @@ class ModuleReconciler:
         )
         rediscovery = COALESCE_SECONDS if inherited else None
         return outcome.requeue(status.requeue(again, rediscovery, self._until_stalled(stored)))
+
+    def _delete_abandoned_revisions(self, key: Key) -> float | None:
+        now, left = self._now(), self._caches.revisions_of[key]
+        waits = [(revisions.abandoned_at(each) - now).total_seconds() for each in left]
+        due = (each for each, wait in zip(left, waits, strict=True) if wait <= 0)
+        outcome = self._writer.apply(key, [Write(Delete(REVISIONS, each), [key]) for each in due])
+        return outcome.requeue(*(wait for wait in waits if wait > 0))
 
     def _until_stalled(self, module: Module) -> float | None:
         deadline, now = stall_deadline(module), self._now()

@@ -1,10 +1,15 @@
-"""Keeps a Module's revisions as ControllerRevisions, for the nodes that run an old one. Pure."""
+"""Keeps a Module's revisions as ControllerRevisions, for the nodes that run an old one. Pure.
+
+They have no owner. A foreground deletion takes at once all that the Module owns, while jobs may
+still need a plugin that only an earlier revision describes.
+"""
 
 from collections.abc import Iterator, Sequence, Set
+from datetime import datetime, timedelta
 
 from informers.writes import Action, Delete, Patch, Write
 from kmm import labels
-from kmm.api.module import MODULES, Module
+from kmm.api.module import Module
 from kmm.api.revision import REVISIONS, Revision, Snapshot
 from kmm.rules import controller_revisions, names
 from kmm.rules.module.ledger import Finding
@@ -12,6 +17,8 @@ from kmm.rules.module.revisions import PluginRevision, id_of
 
 HISTORY = 10
 """How many are kept besides those in use."""
+TIME_TO_RESTORE = timedelta(hours=1)
+"""A backup may bring the revisions back before their Module."""
 
 
 def record(module: Module, snapshot: Snapshot, have: Sequence[Revision]) -> Iterator[Write]:
@@ -27,11 +34,22 @@ def record(module: Module, snapshot: Snapshot, have: Sequence[Revision]) -> Iter
         "name": names.unique(meta.name, meta.uid, snapshot),
         "namespace": meta.namespace,
         "labels": {labels.MODULE_NAME: meta.name, labels.MODULE_NAMESPACE: meta.namespace},
-        # The garbage collector would take at once what a deleted Module owns.
-        "ownerReferences": [] if meta.deleting else [MODULES.as_owner(module)],
     }
     create = controller_revisions.create(REVISIONS, metadata, number, snapshot)
     yield Write(create, [meta.key], [action])
+
+
+def disown(module: Module, have: Sequence[Revision]) -> Iterator[Write]:
+    """In the first two stored formats, the Module owns its revisions."""
+    for each in have:
+        if each.metadata.controller and not each.metadata.deleting:
+            patch = Patch(REVISIONS, each, {"metadata": {"ownerReferences": None}})
+            yield Write(patch, [module.metadata.key], independent=True)
+
+
+def abandoned_at(revision: Revision) -> datetime:
+    """Return when it is deleted if there is no such Module, as after a removal by force."""
+    return datetime.fromisoformat(revision.metadata.creation_timestamp or "") + TIME_TO_RESTORE
 
 
 def prune(

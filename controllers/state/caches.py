@@ -28,7 +28,7 @@ from kmm.api.dra import DEVICE_CLASSES, RESOURCE_CLAIMS, RESOURCE_SLICES, Device
 from kmm.api.images import MICS
 from kmm.api.module import MODULES, Module
 from kmm.api.nmc import NMCS
-from kmm.api.revision import REVISIONS, Snapshot
+from kmm.api.revision import REVISIONS
 from kmm.manifests.settings import Settings
 from kmm.manifests.worker_pod import fingerprint
 from kmm.rules import names, pods, taints
@@ -39,7 +39,6 @@ from kmm.rules.pod_selector import PodSelector
 from kmm.rules.rollout.snapshot import Modules, NodeSnapshot
 from kmm.rules.rollout.users import Workload
 
-_MOST_COLLECTED = 10
 _RUNNING = PodStatus(container_statuses=(ContainerStatus("", ContainerState(running=Running())),))
 """The cache has claims and not their Pods, which are taken to be running."""
 
@@ -125,8 +124,6 @@ class Caches:
         )
         self._resolved: LRUCache[Key, tuple[object, ResolvedModule]] = LRUCache(4096)
         self._resolved_lock = Lock()
-        self._specs_seen: LRUCache[str, list[Snapshot]] = LRUCache(4096)
-        """By the Module's UID."""
 
     def resolve(self, key: Key) -> ResolvedModule:
         """Return what a Module asks for. The status of the DaemonSets in it may be old."""
@@ -143,21 +140,8 @@ class Caches:
                 images = mic.status.images_states if mic else ()
                 current = [*map(earlier_formats.migrate_revision, revisions)]
                 resolved = resolve_module(key, module, current, daemon_sets, images, unreadable)
-                resolved = self._with_collected_specs(resolved)
                 known = self._resolved[key] = (inputs, resolved)
             return known[1]
-
-    def _with_collected_specs(self, module: ResolvedModule) -> ResolvedModule:
-        """A foreground deletion takes the revisions, while jobs may still need an earlier plugin.
-
-        The watches may tell of that before they tell of the deletion itself.
-        """
-        if module.module is None:
-            return module
-        uid, stored = module.module.metadata.uid, module.snapshots
-        collected = [each for each in self._specs_seen.get(uid, ()) if each not in stored]
-        seen = self._specs_seen[uid] = [*stored, *collected[:_MOST_COLLECTED]]
-        return replace(module, snapshots=tuple(seen)) if module.gone else module
 
     def _unreadable_parts(self, key: Key) -> Iterator[str]:
         """Taken for lost, these would cost nodes their revision or their plugin."""

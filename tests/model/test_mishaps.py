@@ -194,3 +194,16 @@ def test_plan_says_that_a_narrower_selector_unloads_nodes():
     after = proposal.caches_with(Client(story.storage), present, [proposal.without_guards(edited)])
     changes = [change_on(present.snapshot(n), after.snapshot(n), key) for n in present.nodes.all()]
     assert [each.action for each in changes].count(Action.UNLOAD) == 2, changes
+
+
+def test_revisions_outlive_a_module_that_is_removed_by_force_for_an_hour():
+    story = DefaultStory(1)
+    assert not any(
+        "ownerReferences" in r["metadata"] for r in story.world["controllerrevisions"].values()
+    )
+    story.storage.patch("modules", "gpu", {"metadata": {"finalizers": None}})
+    story.delete()
+    story.run()
+    assert story.world["controllerrevisions"]
+    story.run(after=3600)
+    assert not story.world["controllerrevisions"]
