@@ -24,6 +24,10 @@ MANAGED_CLUSTER_MODULE = _K + "managedclustermodule.name"
 MANAGED_CLUSTER = _K + "managedcluster.name"
 HEALTH_CHECK = _K + "health-check"
 LEASE_OF = _K + "lease-of"
+KERNEL_WATCHER = _K + "kernel-watcher"
+PREPARES_KERNEL = _K + "prepares-kernel"
+HOLD_REBOOT = _K + "hold-reboot"
+"""On a node's kernel watcher while kured should not reboot the node."""
 CONTAINS_MODULES = "kmm.node.k8s.io/contains-modules"
 
 # Annotations.
@@ -63,6 +67,7 @@ SCALE_DOWN_DISABLED = "cluster-autoscaler.kubernetes.io/scale-down-disabled"
 # A spoke's ClusterClaims. OCM passes on only the first 20 by name, and the kernels matter more.
 KERNELS_CLAIM = "kernel-versions.kmm.node.kubernetes.io"
 ARCHITECTURES_CLAIM = "node-architectures.kmm.node.kubernetes.io"
+COMING_KERNELS_CLAIM = "upcoming-kernels.kmm.node.kubernetes.io"
 
 # Finalizers.
 MODULE_FINALIZER = _K + "module-finalizer"
@@ -138,6 +143,11 @@ def node_upgrade(namespace: str, name: str) -> str:
 def node_removal(namespace: str, name: str) -> str:
     """An annotation on a node: maxRemovals, or an approval, has let it lose the driver."""
     return f"{_K}removal.{namespace}.{name}"
+
+
+def coming_kernels(namespace: str, name: str) -> str:
+    """An annotation on a node: the kernels that it may boot next, and whether each has a driver."""
+    return f"{_K}coming-kernels.{namespace}.{name}"
 
 
 def module_configured(namespace: str, name: str) -> str:
