@@ -11,6 +11,8 @@ from kubernetes.client import Configuration
 from kubernetes.config import ConfigException
 from kubernetes.config.kube_config import ConfigNode, KubeConfigLoader
 
+from informers import proxy
+
 _SECTIONS = ("clusters", "contexts", "users")
 
 
@@ -33,6 +35,8 @@ def load(paths: str, context: str | None) -> Credentials:
     for entry in merged.value["users"]:
         if entry["name"] == chosen.get("user"):
             settings.impersonation = tuple(_impersonation(entry.value["user"]))
+    own_proxy = getattr(loader, "proxy", None)  # NO_PROXY does not apply to a proxy-url.
+    proxy.use(settings, own_proxy or proxy.from_environment(settings.host, os.environ))
     return settings
 
 

@@ -19,6 +19,7 @@ from prometheus_client import Counter
 from urllib3.connection import HTTPSConnection
 from urllib3.util.ssl_ import create_urllib3_context, resolve_cert_reqs
 
+from informers import proxy
 from informers.kubeconfig import Credentials, load
 from informers.throttle import Throttle
 
@@ -71,6 +72,8 @@ def credentials(kubeconfig: str | None = None, context: str | None = None) -> Cr
             return load(paths, context)
         settings = Credentials()
         config.load_incluster_config(settings)
+        # A Pod's proxy variables are for the world outside the cluster.
+        proxy.use(settings, None)
         with suppress(FileNotFoundError):
             settings.namespace = _OWN_NAMESPACE.read_text().strip()
         return settings
@@ -119,10 +122,13 @@ class Transport:
         self._prefix = (url.path or "").rstrip("/")
         self._pool = ApiClient(settings).rest_client.pool_manager.connection_from_url(settings.host)
         if url.scheme == "https":
-            self._pool.ConnectionCls = _KubectlTLS
-        if (
-            not settings.verify_ssl
-        ):  # The kubeconfig asks for it, and urllib3 warns at each request.
+            # The pool's own class may be the one that speaks SOCKS.
+            self._pool.ConnectionCls = type("HTTPS", (_KubectlTLS, self._pool.ConnectionCls), {})
+        elif self._pool.proxy:
+            # Without TLS there is no tunnel, and the proxy needs the whole URL.
+            self._prefix = settings.host.rstrip("/")
+        if not settings.verify_ssl:
+            # The kubeconfig asks for it, and urllib3 warns at each request.
             warnings.simplefilter("ignore", urllib3.exceptions.InsecureRequestWarning)
         self._impersonation = settings.impersonation if isinstance(settings, Credentials) else ()
         self._token_lock = threading.Lock()
@@ -180,6 +186,7 @@ class Transport:
                 headers=headers,
                 retries=_NO_RETRIES,
                 redirect=False,
+                assert_same_host=False,
                 timeout=urllib3.Timeout(connect=min(5, self.timeout), read=stream or self.timeout),
                 preload_content=stream is None,
             )
@@ -189,7 +196,8 @@ class Transport:
             REQUESTS.labels("<error>", method, self._host).inc()
             down = isinstance(error, urllib3.exceptions.ConnectTimeoutError)  # Refusals too.
             failure = ServerDownError if down else ApiError
-            raise failure(0, f"cannot reach {self._host}: {error.__cause__ or error}") from error
+            route = f"{self._host} through the proxy" if self._settings.proxy else self._host
+            raise failure(0, f"cannot reach {route}: {error.__cause__ or error}") from error
         REQUESTS.labels(response.status, method, self._host).inc()
         return response
 

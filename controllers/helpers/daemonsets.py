@@ -15,6 +15,7 @@ from kmm.api.core import DAEMON_SETS, DaemonSet, Json, Toleration
 from kmm.api.module import MODULES
 from kmm.api.revision import Snapshot
 from kmm.manifests.daemonset import ON_DELETE, ROLLING_UPDATE, daemon_set
+from kmm.manifests.settings import KUBELET_ROOT_DIR
 from kmm.rules import names
 from kmm.rules.module.plugins import DEFAULT_HEALTH_PORT
 from kmm.rules.module.resolved import ResolvedModule
@@ -64,13 +65,22 @@ def desired_set(
     schedule: str,
     port: int = DEFAULT_HEALTH_PORT,
     more_tolerations: tuple[Toleration, ...] = (),
+    kubelet_root_dir: str = KUBELET_ROOT_DIR,
 ) -> DesiredSet:
     plugin, stored = plugin_of(snapshot), module.module
     assert plugin is not None
     assert stored is not None
     has_loader = bool(snapshot.driver)
     spec = structs.replace(module.spec, tolerations=module.spec.tolerations + more_tolerations)
-    body = daemon_set(module.key, spec, plugin, schedule, has_loader=has_loader, health_port=port)
+    body = daemon_set(
+        module.key,
+        spec,
+        plugin,
+        schedule,
+        has_loader=has_loader,
+        health_port=port,
+        kubelet_root_dir=kubelet_root_dir,
+    )
     annotations = {labels.PLUGIN_REVISION: encode(id_of(snapshot).plugin) or ""}
     if port != DEFAULT_HEALTH_PORT:
         annotations[labels.HEALTH_PORT] = str(port)

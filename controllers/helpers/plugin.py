@@ -25,6 +25,7 @@ from informers.writes import Create, Patch, Write
 from kmm import labels
 from kmm.api.core import DAEMON_SETS, PODS, DaemonSet
 from kmm.api.module import Counts
+from kmm.manifests.settings import KUBELET_ROOT_DIR
 from kmm.rules import pods
 from kmm.rules.module.conditions import Problem
 from kmm.rules.module.plugins import InUse
@@ -46,12 +47,18 @@ class PluginReconciler:
     status_field: str
 
     def __init__(
-        self, caches: Caches, results: NodeResults, client: Client, writer: Writer
+        self,
+        caches: Caches,
+        results: NodeResults,
+        client: Client,
+        writer: Writer,
+        kubelet_root_dir: str = KUBELET_ROOT_DIR,
     ) -> None:
         self._caches = caches
         self._results = results
         self._client = client
         self._writer = writer
+        self._kubelet_root_dir = kubelet_root_dir
 
     def watches(self) -> Iterable[Watch[Any, Key]]:
         return [
@@ -118,6 +125,7 @@ class PluginReconciler:
             removals_held=held,
             claims=lambda driver: {c.metadata.key: c.nodes for c in caches.claims_for[driver]},
             neighbours=[caches.resolve(key) for key in others if key != module.key],
+            kubelet_root_dir=self._kubelet_root_dir,
         )
 
     def _unless_mislaid(self, module: ResolvedModule, write: Write) -> Write:

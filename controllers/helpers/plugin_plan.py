@@ -12,6 +12,7 @@ from kmm import labels
 from kmm.api.core import DAEMON_SETS, DaemonSet, Node, Pod, Toleration
 from kmm.api.revision import Snapshot
 from kmm.manifests.daemonset import ON_DELETE, ROLLING_UPDATE
+from kmm.manifests.settings import KUBELET_ROOT_DIR
 from kmm.rules import pods, taints
 from kmm.rules.module import plugins
 from kmm.rules.module.conditions import Problem
@@ -42,6 +43,7 @@ class Observation:
     """Given a DRA driver: the claims that are in use, each with its nodes."""
     neighbours: Sequence[ResolvedModule] = ()
     """The other Modules with a DRA driver."""
+    kubelet_root_dir: str = KUBELET_ROOT_DIR
 
 
 @dataclass
@@ -96,7 +98,9 @@ def plan_plugin(seen: Observation) -> PluginPlan:
         if seen.role == "dra":
             port = plugins.health_port(module, needed.existing, seen.neighbours)
         kept = () if needed.existing else _tolerations_of_kept_nodes(seen)
-        desired = daemonsets.desired_set(module, needed.snapshot, needed.schedule, port, kept)
+        desired = daemonsets.desired_set(
+            module, needed.snapshot, needed.schedule, port, kept, seen.kubelet_root_dir
+        )
         write, problem = _converge(seen, needed, desired)
         plan.writes += [write] if write else []
         plan.problems += [problem] if problem else []

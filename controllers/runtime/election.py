@@ -33,6 +33,12 @@ class LeaseSpec(Value, frozen=True):
     lease_transitions: int = 0
     renew_time: str | None = None
 
+    @property
+    def holder_version(self) -> str:
+        """Empty if the holder does not say."""
+        parts = self.holder_identity.split("_")
+        return parts[-1] if len(parts) > 2 else ""
+
 
 class Lease(Value, frozen=True):
     metadata: Meta
@@ -73,9 +79,12 @@ class Elector:
         timing: Timing = Timing(),
         now: Callable[[], float] = _since_boot,
         labels: Mapping[str, str] | None = None,
+        version: str = "",
     ) -> None:
         """The client must be the elector's alone, so that no other work delays a renewal."""
-        self.identity = f"{socket.gethostname()}_{uuid.uuid4()}"
+        # Unlike a label, the identity does not outlive its holder, so it tells the truth after a
+        # downgrade too.
+        self.identity = f"{socket.gethostname()}_{uuid.uuid4()}_{version}".removesuffix("_")
         self._client = client
         self._key = key
         self._labels = {"labels": dict(labels)} if labels else {}

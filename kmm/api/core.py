@@ -194,6 +194,11 @@ class DaemonSet(Value, frozen=True):
 class Secret(Value, frozen=True):
     metadata: Meta
     data: dict[str, bytes] = {}
+    type: str = ""
+
+
+class ServiceAccount(Value, frozen=True):
+    metadata: Meta
 
 
 class ConfigMap(Value, frozen=True):
@@ -208,5 +213,6 @@ NODES = Resource("", ("v1",), "Node", "nodes", Node)
 PODS = Resource("", ("v1",), "Pod", "pods", Pod)
 NAMESPACES = Resource("", ("v1",), "Namespace", "namespaces", Partial)
 CONFIG_MAPS = Resource("", ("v1",), "ConfigMap", "configmaps", ConfigMap)
+SERVICE_ACCOUNTS = Resource("", ("v1",), "ServiceAccount", "serviceaccounts", ServiceAccount)
 SECRETS = Resource("", ("v1",), "Secret", "secrets", Secret)
 DAEMON_SETS = Resource("apps", ("v1",), "DaemonSet", "daemonsets", DaemonSet)

@@ -10,7 +10,8 @@ from controllers.runtime.election import LEASES, Lease
 from informers.client import Client
 from informers.resource import Key, Value
 from informers.transport import ApiError
-from kmm import labels
+from kmm import __version__, labels
+from kmm.cli.terminal import warn
 
 _USUAL_NAMESPACE = "kmm-operator-system"
 _USUAL_NAMES = {"kmm.manager": "kmm.sigs.x-k8s.io", "kmm.hub": "kmm-hub.sigs.x-k8s.io"}
@@ -36,13 +37,13 @@ class Leadership:
             self._next_read = time.monotonic() + REFRESH_SECONDS
             with suppress(ApiError):
                 leases = manager_leases(self._client, self._program)
-                self._vacancy = vacancy_of(leases, self._server_time()) if leases else None
+                self._vacancy = vacancy_of(leases, server_time(self._client)) if leases else None
         return self._vacancy
 
-    def _server_time(self) -> datetime:
-        """The clock of the user's machine may be further off than a Lease lasts."""
-        response = self._client.transport.request("GET", "/version")
-        return parsedate_to_datetime(response.headers["Date"])
+
+def server_time(client: Client) -> datetime:
+    """The clock of the user's machine may be further off than a Lease lasts."""
+    return parsedate_to_datetime(client.transport.request("GET", "/version").headers["Date"])
 
 
 def manager_leases(client: Client, program: str = "kmm.manager") -> list[Lease]:
@@ -56,12 +57,20 @@ def manager_leases(client: Client, program: str = "kmm.manager") -> list[Lease]:
     return [lease] if lease else []
 
 
-def vacancy_of(leases: Sequence[Lease], now: datetime) -> Vacancy | None:
+def latest(leases: Sequence[Lease]) -> Lease | None:
     """Only the Lease that was renewed last counts. Others are left from earlier installations."""
-    renewals = [(datetime.fromisoformat(t), each) for each in leases if (t := each.spec.renew_time)]
-    if not renewals:
+    return max((each for each in leases if each.spec.renew_time), key=_renewed, default=None)
+
+
+def _renewed(lease: Lease) -> datetime:
+    return datetime.fromisoformat(lease.spec.renew_time or "")
+
+
+def vacancy_of(leases: Sequence[Lease], now: datetime) -> Vacancy | None:
+    lease = latest(leases)
+    if lease is None:
         return None
-    renewed, lease = max(renewals, key=lambda renewal: renewal[0])
+    renewed = _renewed(lease)
     expiry = renewed + timedelta(seconds=lease.spec.lease_duration_seconds)
     if lease.spec.holder_identity and now <= expiry:
         return None
@@ -73,3 +82,22 @@ def describe_vacancy(vacancy: Vacancy) -> str:
         f"nobody holds the Lease {vacancy.lease} since {vacancy.since:%FT%TZ}, so no manager is"
         " at work: the states say what is due, not what is under way"
     )
+
+
+def version_mismatch(lease: Lease | None) -> str:
+    """Say so if the Lease's holder is of another release than this command."""
+    if not (lease and lease.spec.holder_identity) or lease.spec.holder_version == __version__:
+        return ""
+    return (
+        f"this is kmm {__version__}, but the manager is"
+        f" {lease.spec.holder_version or 'an earlier release'}, whose rules may differ"
+    )
+
+
+def warn_of_another_version(client: Client, program: str) -> None:
+    try:
+        if mismatch := version_mismatch(latest(manager_leases(client, program))):
+            warn(f"{mismatch}; use the kmm of the manager's release")
+    except ApiError as error:
+        if error.is_outage:
+            raise  # The command would only wait as long again.

@@ -7,18 +7,18 @@ from typing import Any, TypeVar
 
 import click
 
-F = TypeVar("F", bound=Callable[..., Any])
+from kmm.rules.durations import parse_duration
 
-_SECONDS = {"h": 3600, "m": 60, "s": 1, "ms": 0.001}
-_PART = r"([0-9]{1,6}(?:\.[0-9]+)?)(h|ms|m|s)"
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 def duration(text: str) -> float:
     """Return the seconds in 90, 90s or 1h30m."""
-    spelled = f"{text}s" if text.isdecimal() else text
-    if not re.fullmatch(f"({_PART}){{1,4}}", spelled):
-        raise ValueError(f"{text!r} is no duration such as 90s or 1h30m")
-    return sum(float(number) * _SECONDS[unit] for number, unit in re.findall(_PART, spelled))
+    try:
+        seconds = parse_duration(f"{text}s" if text.isdecimal() else text).total_seconds()
+    except ValueError:
+        raise ValueError(f"{text!r} is no duration such as 90s or 1h30m") from None
+    return min(seconds, 1e9)  # A socket's time-out overflows not far above that.
 
 
 def name(text: str) -> str:
@@ -77,9 +77,14 @@ def with_target(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def run(**arguments: object) -> None:
         from kmm.cli.failures import failures_as_lines
+        from kmm.cli.leader import warn_of_another_version
         from kmm.cli.target import Target
 
         with failures_as_lines():
-            command(Target(**click.get_current_context().ensure_object(dict)), **arguments)
+            context = click.get_current_context()
+            target = Target(**context.ensure_object(dict))
+            on_hub = context.parent is not None and context.parent.info_name == "hub"
+            warn_of_another_version(target.client, "kmm.hub" if on_hub else "kmm.manager")
+            command(target, **arguments)
 
     return run

@@ -13,7 +13,7 @@ from kmm.cli import health
 from kmm.cli.cluster import ClusterState
 from kmm.cli.failures import warn_once
 from kmm.rules import pods
-from kmm.rules.module.conditions import NOTHING_UPGRADING, Problem
+from kmm.rules.module.conditions import NOTHING_UPGRADING, PULL_SECRET_UNUSABLE, Problem
 from kmm.rules.node.model import ModuleOnNode
 from kmm.rules.rollout.snapshot import NodeSnapshot
 from kmm.rules.states import Reason, State
@@ -144,13 +144,16 @@ def is_true(conditions: tuple[Condition, ...], kind: str) -> bool:
 
 
 def reported_problems(conditions: tuple[Condition, ...]) -> list[Problem]:
-    """Return each wait and failure that the manager lists in the condition Ready."""
+    """Return each wait, failure and note that the manager lists in the condition Ready."""
     for each in conditions:
         if (each.type, each.status) == ("Ready", "False"):
             if not each.message.startswith(f"{each.reason}: "):
                 return [Problem(each.reason, each.message)]
             lines = (line.partition(": ") for line in each.message.split("\n"))
             return [Problem(reason, message) for reason, _, message in lines]
+        if each.type == "Ready":
+            lines = (line.partition(": ") for line in each.message.split("\n"))
+            return [Problem(why, note) for why, _, note in lines if why == PULL_SECRET_UNUSABLE]
     return []
 
 

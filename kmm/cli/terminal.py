@@ -13,16 +13,15 @@ from rich.segment import Segment
 from rich.table import Table
 from rich.text import Text
 
+from kmm.rules.text import printable
+
 # As with kubectl, a long line is the terminal's to wrap: nothing is cut, and grep finds it whole.
 _UNLIMITED = 100_000
 
 
 def plain(text: object) -> str:
     """Return one line in which each control character is spelled out."""
-    line = str(text)
-    if line.isprintable():
-        return line
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in line)
+    return printable(str(text)).replace("\n", r"\n")
 
 
 def styled(text: object, style: str = "") -> Text:

@@ -7,13 +7,13 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any
 
-import durationpy
 import msgspec
 import yaml
 from msgspec import Meta, field
 
 from kmm import __version__
-from kmm.manifests.settings import Settings
+from kmm.manifests.settings import KUBELET_ROOT_DIR, Settings
+from kmm.rules.durations import parse_duration
 from kmm.rules.images.proxy import proxy_variables
 
 CONFIG_KEY = "controller_config.yaml"
@@ -43,6 +43,9 @@ class Config(msgspec.Struct, frozen=True):
     firmware_host_path: Annotated[str, Meta(pattern="^/")] = field(
         name="worker.firmwareHostPath", default="/lib/firmware"
     )
+    kubelet_root_dir: Annotated[str, Meta(pattern=r"^(/(?!\.\.(/|\Z))[^/:$\s]+)+/?\Z")] = field(
+        name="kubeletRootDir", default=KUBELET_ROOT_DIR
+    )
     qps: Annotated[float, Meta(ge=1, le=1e6)] = field(name="client.qps", default=200)
     burst: Annotated[int, Meta(ge=1, le=10**6)] = field(name="client.burst", default=300)
     unused_webhook_port: int = field(name="webhookPort", default=0)
@@ -63,6 +66,7 @@ class Config(msgspec.Struct, frozen=True):
             firmware_host_path=self.firmware_host_path,
             gc_delay=_seconds(self.gc_delay),
             proxy=proxy_variables(env),
+            kubelet_root_dir=self.kubelet_root_dir.rstrip("/"),
             managed=env.get("KMM_MANAGED") in _GO_TRUE,
         )
 
@@ -116,10 +120,7 @@ def address(text: str | int) -> tuple[str, int] | None:
 
 
 def _seconds(duration: str | int) -> float:
-    # durationpy overlooks whatever stands between the parts that it knows.
-    if not re.fullmatch(r"0|([0-9]{1,9}(\.[0-9]+)?(ns|us|µs|ms|s|m|h)){1,9}", str(duration)):
-        raise ValueError("expected a duration such as 90s or 1h30m")
-    return float(durationpy.from_str(str(duration)).total_seconds())
+    return parse_duration(str(duration)).total_seconds()
 
 
 def _flatten(document: dict[Any, Any]) -> Iterator[tuple[str, object]]:

@@ -19,7 +19,7 @@ from informers.client import Client
 from informers.resource import Key
 from informers.throttle import Throttle
 from informers.transport import ApiError, Transport, credentials
-from kmm import labels
+from kmm import __version__, labels
 from kmm.api.core import CONFIG_MAPS
 from kmm.manager import logs, servers
 from kmm.manager.access import Authorizer
@@ -78,7 +78,7 @@ def _assemble(program: Program, config_name: str | None) -> Manager:
     cache, recorder = Cache(client), Recorder(client)
     controllers = program.controllers(cache, client, recorder, config.settings(os.environ))
     lease, marks = Key(namespace, config.lease), {labels.LEASE_OF: program.package}
-    elector = Elector(direct, lease, labels=marks) if config.election else None
+    elector = Elector(direct, lease, labels=marks, version=__version__) if config.election else None
     manager = Manager(client.transport, cache, recorder, controllers, elector)
     for server in _listen(config, account):
         manager.spawn("server", server.serve_forever)

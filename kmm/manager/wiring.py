@@ -18,6 +18,7 @@ from controllers.namespace import NamespaceReconciler
 from controllers.node.reconciler import NodeReconciler
 from controllers.pod_node_label import PodNodeLabelReconciler
 from controllers.preflight import PreflightReconciler
+from controllers.pull_secret import PullSecretReconciler
 from controllers.rollout.reconciler import STEP_SECONDS, RolloutReconciler, step_delay
 from controllers.runtime.controller import Controller, Reconciler
 from controllers.runtime.events import Recorder
@@ -74,8 +75,9 @@ def controllers(
     return [
         reporting("module", ModuleReconciler(*shared, writer()), workers=2),
         # With one worker, two DRA drivers cannot pick the same host port.
-        reporting("dra", DRAReconciler(*shared, writer())),
+        reporting("dra", DRAReconciler(*shared, writer(), settings.kubelet_root_dir)),
         reporting("device-plugin", DevicePluginReconciler(*shared, writer())),
+        Controller("pull-secret", PullSecretReconciler(*shared)),
         module_images,
         rollout,
         Controller("node", NodeReconciler(*shared, writer(), settings), workers=6),

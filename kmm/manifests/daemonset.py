@@ -8,11 +8,10 @@ from informers.resource import Key
 from kmm import labels
 from kmm.api.core import Json
 from kmm.api.module import DRA, ModuleSpec, Plugin, PluginContainer
+from kmm.manifests.settings import KUBELET_ROOT_DIR
 from kmm.rules import names, taints
 from kmm.rules.module.plugins import DEFAULT_HEALTH_PORT
 
-_PLUGINS = "/var/lib/kubelet/plugins/"
-_REGISTRY = "/var/lib/kubelet/plugins_registry/"
 _CDI = "/var/run/cdi"
 
 ROLLING_UPDATE: Json = {"type": "RollingUpdate", "rollingUpdate": {"maxUnavailable": 1}}
@@ -28,24 +27,27 @@ class _Presets:
     pod: Json = field(default_factory=dict)
 
 
+# The kubelet has this folder built in, whatever its --root-dir.
 _DEVICE_PLUGIN_PRESETS = _Presets(
     {"kubelet-device-plugins": ("/var/lib/kubelet/device-plugins", "Directory")}
 )
 
 
-def _dra_presets(health_port: int) -> _Presets:
+def _dra_presets(health_port: int, kubelet_root_dir: str) -> _Presets:
+    # The kubelet dials the path that a driver registers, so it is the same inside the container.
+    plugins, registry = f"{kubelet_root_dir}/plugins/", f"{kubelet_root_dir}/plugins_registry/"
     return _Presets(
         host_paths={
-            "kubelet-plugins": (_PLUGINS, "DirectoryOrCreate"),
-            "kubelet-plugins-registry": (_REGISTRY, "Directory"),
+            "kubelet-plugins": (plugins, "DirectoryOrCreate"),
+            "kubelet-plugins-registry": (registry, "Directory"),
             "cdi": (_CDI, "DirectoryOrCreate"),
         },
         env=[
             {"name": "NODE_NAME", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}},
             {"name": "POD_UID", "valueFrom": {"fieldRef": {"fieldPath": "metadata.uid"}}},
             {"name": "CDI_ROOT", "value": _CDI},
-            {"name": "KUBELET_REGISTRAR_DIRECTORY_PATH", "value": _REGISTRY},
-            {"name": "KUBELET_PLUGINS_DIRECTORY_PATH", "value": _PLUGINS},
+            {"name": "KUBELET_REGISTRAR_DIRECTORY_PATH", "value": registry},
+            {"name": "KUBELET_PLUGINS_DIRECTORY_PATH", "value": plugins},
             {"name": "HEALTHCHECK_PORT", "value": str(health_port)},
         ],
         container={
@@ -69,10 +71,13 @@ def daemon_set(
     *,
     has_loader: bool,
     health_port: int = DEFAULT_HEALTH_PORT,
+    kubelet_root_dir: str = KUBELET_ROOT_DIR,
 ) -> Json:
     """Return the DaemonSet of a plugin, without an owner. It selects nodes with that version."""
     role: labels.Role = "dra" if isinstance(plugin, DRA) else "device-plugin"
-    presets = _dra_presets(health_port) if role == "dra" else _DEVICE_PLUGIN_PRESETS
+    presets = (
+        _dra_presets(health_port, kubelet_root_dir) if role == "dra" else _DEVICE_PLUGIN_PRESETS
+    )
     marks = {labels.MODULE_NAME: module.name, labels.ROLE: role}
     node_selector = {labels.plugin_target(*module, role): ""}
     tolerations = [*spec.pod_tolerations, taints.UPGRADING]
@@ -86,14 +91,14 @@ def daemon_set(
     container = presets.container | _container(role, plugin.container)
     mounts = [{"name": name, "mountPath": path} for name, (path, _) in presets.host_paths.items()]
     container["env"] = [*presets.env, *plugin.container.env]
-    container["volumeMounts"] = [*mounts, *plugin.container.volume_mounts]
+    container["volumeMounts"] = _overlay(mounts, plugin.container.volume_mounts, "mountPath")
     volumes = [
         {"name": name, "hostPath": {"path": path, "type": kind}}
         for name, (path, kind) in presets.host_paths.items()
     ]
     pod: Json = {
         "containers": [container],
-        "volumes": [*volumes, *plugin.volumes],
+        "volumes": _overlay(volumes, plugin.volumes, "name"),
         "nodeSelector": node_selector,
         "tolerations": msgspec.to_builtins(tolerations),
         "priorityClassName": "system-node-critical",
@@ -134,6 +139,12 @@ def daemon_set(
             },
         },
     }
+
+
+def _overlay(presets: list[Json], own: tuple[Json, ...], key: str) -> list[Json]:
+    """A Pod may not have one key twice, so the Module's own entry replaces the preset."""
+    taken = [each.get(key) for each in own]
+    return [*(each for each in presets if each[key] not in taken), *own]
 
 
 def _container(name: str, container: PluginContainer) -> Json:

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+KUBELET_ROOT_DIR = "/var/lib/kubelet"
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -16,3 +18,4 @@ class Settings:
     """The proxy variables that builders get. They may hold a password."""
     managed: bool = False
     """The cluster is a spoke: its hub makes the images, and is told of its kernels."""
+    kubelet_root_dir: str = KUBELET_ROOT_DIR

@@ -79,6 +79,12 @@ def test_a_plan_changes_nothing_and_foretells_the_rollout(cluster, admin):
     assert column(manual, "action", "turn") == [("Reload", None)] * 3
     assert [pod["fate"] for (pods,) in column(manual, "pods") for pod in pods] == ["Wait"] * 2
     secret = {"imageRepoSecret": {"name": "pull"}}
+    (obstacle,) = plan(admin, gpu(spec=secret), code=3)[0]["obstacles"]
+    assert obstacle.startswith('imageRepoSecret names the Secret "pull", which does not exist')
+    login = {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "pull"}}
+    login |= {"type": "kubernetes.io/dockerconfigjson", "stringData": {".dockerconfigjson": "{}"}}
+    assert plan(admin, gpu(spec=secret), login)[0]["obstacles"] == []
+    cluster.create(login)
     for strategy, action in (("Manual", "RestartPlugin"), ("Rolling", "None")):
         assert (
             column(plan(admin, gpu(spec=secret, strategy=strategy))[0], "action") == [(action,)] * 3

@@ -64,6 +64,8 @@ def test_what_is_empty_keeps_its_default(text):
         ("metrics: {secureserving: false}", "metrics.secureserving: no such setting"),
         ("metrics: false", "metrics: expected a mapping"),
         ("leaderElection: {resourceID: a/b}", "leaderElection.resourceID: Expected `str` matching"),
+        ("kubeletRootDir: var/lib/k0s", "kubeletRootDir: Expected `str` matching"),
+        ("kubeletRootDir: /var/../etc", "kubeletRootDir: Expected `str` matching"),
         ("job: {gcDelay: 5}", "job.gcDelay: expected a duration"),
         ("job: {gcDelay: -5s}", "job.gcDelay: expected a duration"),
         ("job: {gcDelay: 1h and 5s}", "job.gcDelay: expected a duration"),

@@ -1,4 +1,4 @@
-"""What a plugin's own probes and security context do to its DaemonSet."""
+"""What a plugin's own probes, volumes and security context do to its DaemonSet."""
 
 import msgspec
 import pytest
@@ -39,3 +39,13 @@ def test_a_security_context_replaces_the_default_of_its_own_container_only(conte
     pod = pod_of(devicePlugin=device_plugin(container=plain, initContainer=own))
     assert pod["containers"][0]["securityContext"] == {"privileged": True}
     assert pod["initContainers"][0]["securityContext"] == context
+
+
+def test_an_own_volume_or_mount_replaces_its_preset():
+    volume = {"name": "cdi", "hostPath": {"path": "/run/cdi"}}
+    mount = {"name": "cdi", "mountPath": "/var/run/cdi", "mountPropagation": "HostToContainer"}
+    plain = pod_of(dra=dra())
+    pod = pod_of(dra=dra(container={"image": "a", "volumeMounts": [mount]}, volumes=[volume]))
+    assert pod["volumes"] == [*plain["volumes"][:2], volume]
+    mounts = plain["containers"][0]["volumeMounts"]
+    assert pod["containers"][0]["volumeMounts"] == [*mounts[:2], mount]

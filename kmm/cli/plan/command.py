@@ -5,8 +5,12 @@ from collections.abc import Iterator
 from datetime import UTC, datetime
 
 import click
+from msgspec.structs import replace
 from rich.console import RenderableType
 
+from controllers.helpers.references import read_fault
+from informers.client import Client
+from kmm.api.core import Json
 from kmm.api.module import Module
 from kmm.cli import manifests
 from kmm.cli.cluster import ClusterState
@@ -14,8 +18,9 @@ from kmm.cli.leader import Leadership, describe_vacancy
 from kmm.cli.plan import proposal
 from kmm.cli.plan.forecast import Forecast
 from kmm.cli.plan.model import Action, Fate, ModulePlan, NodeChange, Presence
-from kmm.cli.target import Target
+from kmm.cli.target import Target, unless_forbidden
 from kmm.cli.terminal import dump, show, styled, table, warn
+from kmm.rules.module.references import references
 from kmm.rules.states import State
 
 EXIT_OBSTACLES = 3
@@ -44,6 +49,10 @@ def plan(target: Target, filename: str, fail_on_change: bool, output: str | None
     )
     edited = frozenset(proposal.edited_dockerfiles(client, found.dockerfiles))
     plans = list(map(Forecast(client, cluster.caches, applied, unguarded, edited, now).of, by_key))
+    plans = [
+        _with_references(client, each, module, found.documents, target.namespace)
+        for each, module in zip(plans, modules, strict=True)
+    ]
     if output:
         dump({"modules": plans}, output)
     else:
@@ -53,6 +62,24 @@ def plan(target: Target, filename: str, fail_on_change: bool, output: str | None
         raise click.exceptions.Exit(EXIT_OBSTACLES)
     if fail_on_change and any(_would_change(node) for each in plans for node in each.nodes):
         raise click.exceptions.Exit(EXIT_CHANGES)
+
+
+def _with_references(
+    client: Client, plan: ModulePlan, module: Module, documents: list[Json], namespace: str
+) -> ModulePlan:
+    """What only a build needs is no obstacle, since its image may be there already."""
+    brought = [
+        (each["kind"], meta.get("namespace") or namespace, str(meta.get("name")))
+        for each in documents
+        if isinstance(meta := each.get("metadata"), dict)
+    ]
+    obstacles, warnings = list(plan.obstacles), list(plan.warnings)
+    for each in references(module.spec):
+        if (each.resource.kind, plan.namespace, each.name) not in brought:
+            with unless_forbidden():
+                if fault := read_fault(client, plan.namespace, each):
+                    (warnings if each.for_builds else obstacles).append(fault)
+    return replace(plan, obstacles=tuple(obstacles), warnings=tuple(warnings))
 
 
 def _would_change(node: NodeChange) -> bool:

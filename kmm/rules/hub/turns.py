@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
-import durationpy
 from msgspec.structs import replace
 
 from informers.resource import Value
 from kmm.api.hub import Progressive
+from kmm.rules.durations import parse_duration
 from kmm.rules.hub.feedback import Report
 from kmm.rules.hub.states import ClusterState
 from kmm.rules.rollout.admission import count
@@ -59,8 +59,8 @@ class Pace:
         return Pace(
             max(1, count(settings.max_concurrency, clusters)),
             count(settings.max_failures, clusters),
-            durationpy.from_str(settings.min_success_time or "0"),
-            durationpy.from_str(deadline) or None,
+            parse_duration(settings.min_success_time or "0"),
+            parse_duration(deadline) or None,
         )
 
 

@@ -27,6 +27,7 @@ MAX_MESSAGE = 8000
 BUILD_OUTPUT_OMITTED = "an image could not be made; `kmm status` has the cause"
 CHECK_FAILED = "its health check failed"
 CANARIES_LOST = "two canaries in a row went down with the new revision, and were then removed"
+PULL_SECRET_UNUSABLE = "PullSecretUnusable"
 NOTHING_UPGRADING = "no node is upgrading"
 _ORDER = {state: rank for rank, state in enumerate(State)}
 _DEADLINE_EXCEEDED = "ProgressDeadlineExceeded"
@@ -107,12 +108,13 @@ def describe_failure(failure: Failure) -> str:
 
 def conditions(
     module: ResolvedModule,
-    problems: Iterable[Problem],
+    problems: Sequence[Problem],
     nodes: Mapping[Reason, Collection[str]],
     now: str,
 ) -> tuple[Condition, ...]:
     assert module.module is not None
-    found = [*of_module(module), *of_nodes(nodes), *problems]
+    notes = [each for each in problems if each.reason == PULL_SECRET_UNUSABLE]
+    found = [*of_module(module), *of_nodes(nodes), *(p for p in problems if p not in notes)]
     failures = [each for each in found if each.failed]
     waits = [each for each in found if not each.failed]
     halt = _halt(module)
@@ -122,8 +124,8 @@ def conditions(
         waits.insert(0, halt)
     if module.gone:
         waits.insert(0, Problem("Deleting", "the Module is being removed from its nodes"))
-    # A mistyped variable may well be the cause of a failure, but is none by itself.
-    notes = [
+    # A mistyped variable or Secret may well be the cause of a failure, but is none by itself.
+    notes += [
         Problem("UnknownVariable", note) for note in unknown_variables(module.snapshot.container)
     ]
     settled = _settled(nodes, notes)

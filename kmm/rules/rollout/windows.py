@@ -11,11 +11,11 @@ from itertools import takewhile
 from typing import NamedTuple
 from zoneinfo import ZoneInfo
 
-import durationpy
 from cronsim import CronSim, CronSimError
 from cronsim.cronsim import SYMBOLIC_DAYS, SYMBOLIC_MONTHS
 
 from kmm.api.rollout import Window
+from kmm.rules.durations import parse_duration
 
 _ZERO = timedelta()
 _HORIZON_YEARS = 50
@@ -41,7 +41,7 @@ def schedule(windows: Iterable[Window], now: datetime) -> Schedule:
 
 def _first_span(window: Window, now: datetime) -> tuple[datetime, datetime] | None:
     """Return the start and end of the first opening that has not ended."""
-    length = durationpy.from_str(window.duration)
+    length = parse_duration(window.duration)
     start = _next_opening(window, after=now.astimezone(UTC) - length)
     return (start, start + length) if start else None
 
