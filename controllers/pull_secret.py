@@ -15,7 +15,7 @@ from controllers.state.results import NodeResults
 from informers.client import Client
 from informers.resource import Key
 from kmm.rules.module.conditions import PULL_SECRET_UNUSABLE, Problem
-from kmm.rules.module.references import PULL_SECRET, references
+from kmm.rules.module.references import PULL_SECRET, referents
 from kmm.rules.text import truncate
 
 # The manager may not watch Secrets.
@@ -34,7 +34,7 @@ class PullSecretReconciler:
 
     def reconcile(self, key: Key) -> float | None:
         module = self._caches.resolve(key)
-        secret = next((each for each in references(module.spec) if each.field == PULL_SECRET), None)
+        secret = next((each for each in referents(module.spec) if each.field == PULL_SECRET), None)
         if module.module is None or secret is None:
             return None
         fault = truncate(read_fault(self._client, key.namespace, secret))

@@ -41,3 +41,14 @@ controller:
   managerConfig: kmm-operator-hub-manager-config
   # Its settings. While this is empty the chart leaves that ConfigMap to you.
   config: {}
+
+# For a namespace that denies all traffic: lets the hub reach the API server and be scraped, and
+# lets the builds in this namespace reach anything.
+networkPolicy:
+  enabled: false
+  # The Service's port, and the one behind it.
+  apiServerPorts: [443, 6443]
+
+openshift:
+  # Lets the builds in this namespace use the privileged SecurityContextConstraints.
+  scc: false

@@ -26,6 +26,9 @@ controller:
   env: []
   # As in a Pod. The tolerations are added to those for control-plane nodes.
   tolerations: []
+  # The startupTaint keys of Modules to come, which the manager must tolerate. Helm adds those of
+  # the Modules that exist.
+  startupTaints: []
   nodeSelector: {}
   priorityClassName: ""
   # A ResourceQuota without which GKE admits no Pod of a system-*-critical priority here.
@@ -42,6 +45,19 @@ controller:
   config: {}
   # This cluster gets its Modules from a hub: report its kernels, and build and sign nothing.
   managed: false
+
+# For a namespace that denies all traffic: lets the manager reach the API server and be scraped, and
+# lets the builds in this namespace reach anything.
+networkPolicy:
+  enabled: false
+  # The Service's port, and the one behind it.
+  apiServerPorts: [443, 6443]
+
+openshift:
+  # Lets the Pods that the manager makes use the privileged SecurityContextConstraints.
+  scc: false
+  # A DaemonSet makes a plugin's Pods, so name their ServiceAccounts too, as NAMESPACE/NAME.
+  serviceAccounts: []
 
 monitoring:
   # These two need the Prometheus Operator's CRDs.

@@ -70,6 +70,16 @@ def plan(target: "Target", filename: str, fail_on_change: bool, output: str | No
     plan(target, filename, fail_on_change, output)
 
 
+@main.command()
+@options.output
+@options.with_target
+def doctor(target: "Target", output: str | None) -> None:
+    """Say whether KMM and each Module can work in this cluster. Exits with 3 if not."""
+    from kmm.cli.doctor.command import doctor
+
+    doctor(target, output)
+
+
 @main.command("support-bundle")
 @click.argument("file", required=False)
 @click.option("--all-logs", is_flag=True, help="Add the output of plugins, checks and builds.")

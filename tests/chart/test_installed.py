@@ -2,8 +2,12 @@
 
 import json
 
+import yaml
+
+from kmm import labels
 from kmm.api.images import MICS
 from kmm.api.nmc import NMCS
+from kmm.sandbox.manager import NAMESPACE, chart
 from kmm.sandbox.nodes.fleet import KERNEL
 from tests.harness import build
 from tests.harness.waiting import eventually
@@ -56,3 +60,28 @@ def test_what_the_go_operator_wrote_is_kept_whole_and_decodes(idle_cluster):
         stored = idle_cluster.patch(resource.kind, "old", {"status": status}, status=True)
         assert (stored["spec"], stored["status"]) == (spec, status)
         assert resource.decode(json.dumps(stored).encode()).status != resource.type(None).status
+
+
+def test_the_manager_starts_on_a_node_with_all_our_taints_but_not_on_a_cordoned_one(idle_cluster):
+    cluster, node = idle_cluster, idle_cluster.add_node()
+    cluster.create(build.module(dra=build.dra(), startupTaint="example.com/present"))
+    values = ["controller.startupTaints={example.com/coming}", "networkPolicy.enabled=true"]
+    rendered = cluster.plane.helm(
+        *("template", "kmm", chart(), "-n", NAMESPACE, "--dry-run=server", "--is-upgrade"),
+        *(f"--set={each}" for each in [*values, "openshift.scc=true", "crds.enabled=false"]),
+    )
+    cluster.plane.kubectl("apply", "--dry-run=server", "-f-", stdin=rendered)
+    objects = filter(None, yaml.load_all(rendered, yaml.CSafeLoader))
+    (deployment,) = (each for each in objects if each["kind"] == "Deployment")
+    ours = (labels.UPGRADING_TAINT, "kmm.node.kubernetes.io/quarantined")
+    for key in (*ours, "example.com/present", "example.com/coming"):
+        cluster.taint(node, key)
+    cluster.cordon(node)
+    cluster.create(
+        build.pod("a", tolerations=deployment["spec"]["template"]["spec"]["tolerations"])
+    )
+    eventually(
+        lambda: cluster.get("Pod", "a")["status"]["conditions"][0]["reason"] == "Unschedulable"
+    )
+    cluster.uncordon(node)
+    eventually(lambda: cluster.get("Pod", "a")["spec"]["nodeName"] == node.name)

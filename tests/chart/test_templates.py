@@ -4,11 +4,13 @@ import shutil
 
 import pytest
 
+from kmm import labels
 from kmm.crds.definitions import definitions
 from kmm.crds.files import files
 from kmm.manager.config import CONFIG_KEY, parse
 from kmm.manifests.builder import PROXY_SECRET
-from kmm.sandbox.manager import chart
+from kmm.sandbox.hub import hub_chart
+from kmm.sandbox.manager import NAMESPACE, chart
 from tests.chart.rendering import HelmError, render
 
 DEPLOYMENT = ("Deployment", "kmm-operator-controller")
@@ -160,3 +162,26 @@ def test_a_proxys_password_among_the_values_goes_into_a_secret():
     stored = objects["Secret", source["name"]]["data"][source["key"]]
     assert (base64.b64decode(stored), rest) == (b"http://me:hunter$2@proxy", others)
     assert pod(with_password("other")) != pod(objects)
+
+
+def test_the_network_policy_follows_the_managers_ports_and_frees_only_builds():
+    controller = {"config": {"healthProbeBindAddress": 0, "metrics": {"bindAddress": ":9001"}}}
+    values = {"networkPolicy": {"enabled": True, "apiServerPorts": [16443]}}
+    objects = render(values | {"controller": controller})
+    assert "NetworkPolicy" not in {kind for kind, _ in render()}
+    own = objects["NetworkPolicy", DEPLOYMENT[1]]["spec"]
+    assert own["podSelector"]["matchLabels"] == pod(objects)["metadata"]["labels"]
+    ports = [{each["port"] for each in own[way][0]["ports"]} for way in ("ingress", "egress")]
+    assert ports == [{9001}, {16443, 53}]
+    builds = objects["NetworkPolicy", "kmm-operator-builds"]["spec"]["podSelector"]
+    assert builds == {"matchExpressions": [{"key": labels.RESOURCE_TYPE, "operator": "Exists"}]}
+
+
+def test_the_scc_goes_to_the_manager_and_the_named_plugins_and_on_a_hub_to_one_namespace():
+    assert "openshift" not in json.dumps(list(render().values()))
+    objects = render({"openshift": {"scc": True, "serviceAccounts": ["drivers/gpu"]}})
+    subjects = objects["ClusterRoleBinding", "kmm-operator-privileged-scc"]["subjects"]
+    accounts = [(each["namespace"], each["name"]) for each in subjects]
+    assert accounts == [(NAMESPACE, DEPLOYMENT[1]), ("drivers", "gpu")]
+    hub = render({"openshift": {"scc": True}}, hub_chart())
+    assert ("RoleBinding", "kmm-operator-hub-privileged-scc") in hub

@@ -47,6 +47,7 @@ def test_an_unreachable_cluster_is_one_line(kmm, tmp_path, listening):
 def test_a_cluster_without_kmm_and_a_refusal_are_one_line_each(kmm):
     with ControlPlane() as plane:
         stranger = plane.user_kubeconfig("stranger", [])
+        assert "not installed" in kmm("doctor", "--kubeconfig", plane.kubeconfig, code=3).stdout
         for command in COMMANDS:
             missing = kmm(*command, "--kubeconfig", plane.kubeconfig, code=1)
             assert "no modules.kmm.sigs.x-k8s.io; is KMM installed?" in one_line(missing)

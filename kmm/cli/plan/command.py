@@ -20,7 +20,7 @@ from kmm.cli.plan.forecast import Forecast
 from kmm.cli.plan.model import Action, Fate, ModulePlan, NodeChange, Presence
 from kmm.cli.target import Target, unless_forbidden
 from kmm.cli.terminal import dump, show, styled, table, warn
-from kmm.rules.module.references import references
+from kmm.rules.module.references import referents
 from kmm.rules.states import State
 
 EXIT_OBSTACLES = 3
@@ -74,7 +74,7 @@ def _with_references(
         if isinstance(meta := each.get("metadata"), dict)
     ]
     obstacles, warnings = list(plan.obstacles), list(plan.warnings)
-    for each in references(module.spec):
+    for each in referents(module.spec):
         if (each.resource.kind, plan.namespace, each.name) not in brought:
             with unless_forbidden():
                 if fault := read_fault(client, plan.namespace, each):

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from informers.resource import Resource
 from kmm.api.core import CONFIG_MAPS, SECRETS, SERVICE_ACCOUNTS
+from kmm.api.loader import TLS, Build, Sign
 from kmm.api.module import ModuleSpec
 
 PULL_SECRET = "imageRepoSecret"
@@ -22,18 +23,18 @@ class Referent(NamedTuple):
 
     @property
     def for_builds(self) -> bool:
-        return self.field.startswith(("build.", "sign."))
+        return self.field != PULL_SECRET and self.resource is not SERVICE_ACCOUNTS
 
     @property
     def has_valid_name(self) -> bool:
         return bool(re.fullmatch(r"[a-z0-9][a-z0-9.-]*", self.name))
 
 
-def references(spec: ModuleSpec) -> list[Referent]:
-    return [each for each in dict.fromkeys(_references(spec)) if each.name]
+def referents(spec: ModuleSpec) -> list[Referent]:
+    return [each for each in dict.fromkeys(_referents(spec)) if each.name]
 
 
-def _references(spec: ModuleSpec) -> Iterator[Referent]:
+def _referents(spec: ModuleSpec) -> Iterator[Referent]:
     for part in (spec.module_loader, spec.device_plugin, spec.dra):
         if part and part.service_account_name != "default":  # Every namespace gets that one.
             yield Referent("serviceAccountName", SERVICE_ACCOUNTS, part.service_account_name)
@@ -42,13 +43,22 @@ def _references(spec: ModuleSpec) -> Iterator[Referent]:
     if spec.module_loader is None:
         return
     container = spec.module_loader.container
-    for build in filter(None, (container.build, *(m.build for m in container.kernel_mappings))):
+    for part in (container, *container.kernel_mappings):
+        yield from _for_images(part.build, part.sign, part.registry_tls)
+
+
+def _for_images(build: Build | None, sign: Sign | None, own: TLS | None) -> Iterator[Referent]:
+    if build:
         dockerfile = build.dockerfile_config_map.name
         yield Referent("build.dockerfileConfigMap", CONFIG_MAPS, dockerfile, "dockerfile")
         yield from (Referent("build.secrets", SECRETS, each.name) for each in build.secrets)
-    for sign in filter(None, (container.sign, *(m.sign for m in container.kernel_mappings))):
+    if sign:
         yield Referent("sign.keySecret", SECRETS, sign.key_secret.name, "key")
         yield Referent("sign.certSecret", SECRETS, sign.cert_secret.name, "cert")
+    base = build.base_image_registry_tls if build else None
+    for tls in (own, base, sign.unsigned_image_registry_tls if sign else None):
+        if tls and tls.ca_config_map:
+            yield Referent("caConfigMap", CONFIG_MAPS, tls.ca_config_map.name, "ca.crt")
 
 
 def fault_of(referent: Referent, found: Any) -> str:

@@ -8,35 +8,24 @@ from informers.resource import Key
 from kmm import labels
 from kmm.api.core import Json
 from kmm.api.module import MODULES, Module
+from kmm.rules.module.references import PULL_SECRET, referents
 from kmm.rules.names import ModuleLabel, parse_label
 
-_SECRET = {"stringData": {"key": "stand-in", "cert": "stand-in"}}
+_CONTENTS: dict[str, Json] = {
+    "ServiceAccount": {},
+    "Secret": {"stringData": {"key": "stand-in", "cert": "stand-in"}},
+    "ConfigMap": {"data": {"dockerfile": "FROM scratch\n", "ca.crt": "stand-in"}},
+}
 _PULL_SECRET = {"type": "kubernetes.io/dockerconfigjson", "stringData": {".dockerconfigjson": "{}"}}
-_DOCKERFILE = {"data": {"dockerfile": "FROM scratch\n"}}
 
 
 def references(module: Module) -> Iterator[Json]:
     """Yield an object for each ServiceAccount, ConfigMap and Secret that the manager needs."""
-    spec = module.spec
-
-    def stand_in(kind: str, name: str, content: Json) -> Iterator[Json]:
-        if name:
-            metadata = {"name": name, "namespace": module.metadata.namespace}
-            yield {"apiVersion": "v1", "kind": kind, "metadata": metadata, **content}
-
-    for part in (spec.module_loader, spec.device_plugin, spec.dra):
-        yield from stand_in("ServiceAccount", part.service_account_name if part else "", {})
-    if spec.image_repo_secret:
-        yield from stand_in("Secret", spec.image_repo_secret.name, _PULL_SECRET)
-    if spec.module_loader:
-        container = spec.module_loader.container
-        for build in filter(None, (container.build, *(m.build for m in container.kernel_mappings))):
-            yield from stand_in("ConfigMap", build.dockerfile_config_map.name, _DOCKERFILE)
-            for secret in build.secrets:
-                yield from stand_in("Secret", secret.name, _SECRET)
-        for sign in filter(None, (container.sign, *(m.sign for m in container.kernel_mappings))):
-            yield from stand_in("Secret", sign.key_secret.name, _SECRET)
-            yield from stand_in("Secret", sign.cert_secret.name, _SECRET)
+    for each in referents(module.spec):
+        kind = each.resource.kind
+        content = _PULL_SECRET if each.field == PULL_SECRET else _CONTENTS[kind]
+        metadata = {"name": each.name, "namespace": module.metadata.namespace}
+        yield {"apiVersion": "v1", "kind": kind, "metadata": metadata, **content}
 
 
 def awaited(module: Module) -> dict[str, ModuleLabel]:

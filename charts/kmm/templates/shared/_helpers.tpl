@@ -39,3 +39,14 @@
 {{- define "kmm.monitoringLabels" -}}
 {{ toYaml (merge (dict) (.Values.monitoring.labels | default dict) (include "kmm.labels" . | fromYaml)) }}
 {{- end }}
+
+{{/* The keys that the values name, and those of the Modules that are in the cluster now. */}}
+{{- define "kmm.startupTaints" -}}
+{{- $keys := .Values.controller.startupTaints | default list }}
+{{- if .Capabilities.APIVersions.Has "kmm.sigs.x-k8s.io/v1beta1/Module" }}
+{{- range (lookup "kmm.sigs.x-k8s.io/v1beta1" "Module" "" "").items }}
+{{- $keys = append $keys (dig "spec" "startupTaint" "" .) }}
+{{- end }}
+{{- end }}
+{{- without $keys "" "node.kubernetes.io/unschedulable" | uniq | sortAlpha | toYaml }}
+{{- end }}

@@ -57,6 +57,13 @@ spec:
       tolerations:
         - {key: node-role.kubernetes.io/control-plane, operator: Exists, effect: NoSchedule}
         - {key: node-role.kubernetes.io/master, operator: Exists, effect: NoSchedule}
+        # Only the manager lifts these. They are named, since a Pod that tolerates every taint is
+        # scheduled back onto the node that is being drained.
+        - {key: kmm.node.kubernetes.io/upgrading, operator: Exists, effect: NoSchedule}
+        - {key: kmm.node.kubernetes.io/quarantined, operator: Exists, effect: NoSchedule}
+        {{- range include "kmm.startupTaints" . | fromYamlArray }}
+        - {key: {{ quote . }}, operator: Exists}
+        {{- end }}
         {{- with $controller.tolerations }}
         {{- toYaml . | nindent 8 }}
         {{- end }}

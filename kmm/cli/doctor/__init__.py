@@ -1,0 +1,1 @@
+"""kmm doctor: whether a cluster can work, from its API alone."""
