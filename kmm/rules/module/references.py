@@ -43,8 +43,8 @@ def _referents(spec: ModuleSpec) -> Iterator[Referent]:
     if spec.module_loader is None:
         return
     container = spec.module_loader.container
-    for part in (container, *container.kernel_mappings):
-        yield from _for_images(part.build, part.sign, part.registry_tls)
+    for level in (container, *container.kernel_mappings):
+        yield from _for_images(level.build, level.sign, level.registry_tls)
 
 
 def _for_images(build: Build | None, sign: Sign | None, own: TLS | None) -> Iterator[Referent]:
