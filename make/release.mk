@@ -12,8 +12,8 @@ PUSH_REGISTRY ?= $(REGISTRY)
 install:
 	$(if $(REGISTRY),,$(error Name a registry that your nodes can pull from: make install REGISTRY=...))
 	$(if $(filter kmm kmm-hub,$(CHART)),,$(error CHART is kmm or kmm-hub))
-	@# Without Helm or a cluster, fail before the build and not after it.
-	$(HELM) list --namespace $(NAMESPACE) >/dev/null
+	@# Without Helm, fail before the build and not after it.
+	$(HELM) version --short
 	$(MAKE) $(addprefix image-,$(CHART_IMAGES))
 	@set -e; values=; \
 	for image in $(CHART_IMAGES); do \

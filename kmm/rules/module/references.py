@@ -43,8 +43,9 @@ def _referents(spec: ModuleSpec) -> Iterator[Referent]:
     if spec.module_loader is None:
         return
     container = spec.module_loader.container
-    for level in (container, *container.kernel_mappings):
-        yield from _for_images(level.build, level.sign, level.registry_tls)
+    yield from _for_images(container.build, container.sign, container.registry_tls)
+    for mapping in container.kernel_mappings:
+        yield from _for_images(mapping.build, mapping.sign, mapping.registry_tls)
 
 
 def _for_images(build: Build | None, sign: Sign | None, own: TLS | None) -> Iterator[Referent]:
