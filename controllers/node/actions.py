@@ -90,6 +90,12 @@ def of_upgrade(
     old, new = step.before.upgrade, step.progress.assignment.upgrade
     was_tainted, is_tainted = (taints.upgraded_by(n) == key for n in (before, snapshot.node))
     events: Sequence[Event]
+    if step.kernel_warning:
+        events = _events(snapshot, key, "KernelWarning", step.kernel_warning, "Warning")
+        yield action("note kernel warning", step.kernel_warning, snapshot, key, events)
+    if step.progress.verdict and not was_tainted:
+        events = _events(snapshot, key, "CheckFailed", step.progress.waiting_for, "Warning")
+        yield action("refuse image", step.progress.waiting_for, snapshot, key, events)
     if is_tainted and not was_tainted:
         message = "the images are pulled; draining"
         events = () if _goes_back(new) else _events(snapshot, key, "UpgradeStarted", message)

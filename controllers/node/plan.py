@@ -135,7 +135,7 @@ def _may_act(seen: Observation, snapshot: NodeSnapshot, key: Key) -> bool:
 
 def _starts_a_pod(plan: NodePlan, upgrade: UpgradeStep | None) -> bool:
     starts = any(isinstance(step, StartWorker | StartPull) for step in plan.steps)
-    return starts or bool(upgrade and upgrade.check_to_start)
+    return starts or bool(upgrade and (upgrade.check_to_start or upgrade.log_reader_to_start))
 
 
 def _remove_stale_slices(

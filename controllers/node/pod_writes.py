@@ -22,6 +22,7 @@ from kmm import labels
 from kmm.api.core import PODS, Json, Pod
 from kmm.api.nmc import NMCS
 from kmm.manifests.check_pod import check_pod
+from kmm.manifests.kernel_log_pod import kernel_log_pod
 from kmm.manifests.pull_pod import pull_pod
 from kmm.manifests.settings import Settings
 from kmm.manifests.worker_pod import worker_name, worker_pod
@@ -30,8 +31,8 @@ from kmm.rules.node.model import NodePlan, StartPull, StartWorker, StopMode, Sto
 from kmm.rules.rollout.node_upgrade import UpgradeStep
 from kmm.rules.rollout.snapshot import NodeSnapshot
 
-RETRY_AFTER = timedelta(seconds=10)
-"""How long a Pod that the kubelet rejected stays, from its creation, before another is made."""
+PAUSES = {StopMode.RETRY: timedelta(seconds=10), StopMode.RECHECK: timedelta(minutes=5)}
+"""How long a Pod that has failed stays, from its creation, before another is made."""
 
 
 class PodWrites(Struct, frozen=True):
@@ -51,12 +52,16 @@ class PodWrites(Struct, frozen=True):
                     image = entry.config.container_image
                     action = actions.action(kind.lower(), why, snapshot, key, image=image)
                     yield self._create(key, pod, action, worker_name(kind, node, key, taken=True))
-                case StartPull(images):
-                    pod = pull_pod(module, images, snapshot.node, self.settings)
-                    named = ", ".join(each["image"] for each in pod["spec"]["containers"])
+                case StartPull(images, check, account):
+                    leaving = snapshot.reloaded_with(key)
+                    pod = pull_pod(
+                        module, images, snapshot.node, self.settings, check, leaving, account
+                    )
+                    named = ", ".join(each.image or self.settings.worker_image for each in images)
                     why = "nothing is stopped before its successor is on the node"
                     action = actions.action("pull", why, snapshot, key, image=named)
-                    yield self._create(key, pod, action, worker_name("Pull", node, key, taken=True))
+                    other_name = "" if account else worker_name("Pull", node, key, taken=True)
+                    yield self._create(key, pod, action, other_name)
                 case StopPod() if self._due_at(step) is None:
                     yield from self._stop(key, step)
 
@@ -70,6 +75,11 @@ class PodWrites(Struct, frozen=True):
             pod = check_pod(key, module.spec, check, step.check_to_start, node)
             why, image = "the plugin is ready", check.container.image
             yield self._create(key, pod, actions.action("check", why, snapshot, key, image=image))
+        if step.log_reader_to_start and (entry := snapshot.plan(key).wanted):
+            name, secret = step.log_reader_to_start, module.spec.image_repo_secret
+            pod = kernel_log_pod(entry, snapshot.node, name, secret, self.settings)
+            why = "an oops would fail the driver, and make its unload unsafe"
+            yield self._create(key, pod, actions.action("read kernel log", why, snapshot, key))
         for user in step.evictions:
             action = actions.eviction(snapshot, key, user)
             yield Write(Evict(PODS, user), [key], [action], independent=True)
@@ -80,12 +90,12 @@ class PodWrites(Struct, frozen=True):
         return min(filter(None, map(self._due_at, stops)), default=None)
 
     def _due_at(self, step: StopPod) -> datetime | None:
-        created = step.pod.metadata.creation_timestamp
-        if step.mode is not StopMode.RETRY or created is None:
+        created, pause = step.pod.metadata.creation_timestamp, PAUSES.get(step.mode)
+        if pause is None or created is None:
             return None
-        due = datetime.fromisoformat(created) + RETRY_AFTER
+        due = datetime.fromisoformat(created) + pause
         # The server's clock may be ahead of ours, and must not prolong the pause.
-        return due if self.now < due <= self.now + RETRY_AFTER else None
+        return due if self.now < due <= self.now + pause else None
 
     def _create(self, key: Key, pod: Json, action: Action, name_if_taken: str = "") -> Write:
         if nmc := self.snapshot.nmc:

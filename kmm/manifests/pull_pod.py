@@ -12,7 +12,7 @@ from kmm.api.nmc import Entry
 from kmm.manifests.pod_parts import SMALL, app_labels
 from kmm.manifests.settings import Settings
 from kmm.manifests.worker_pod import entry_annotations, kmod_containers, pull_secrets, worker_name
-from kmm.rules import taints
+from kmm.rules import names, taints
 from kmm.rules.module.resolved import ResolvedModule
 from kmm.rules.pods import WORKER_IMAGE, Image, PullRequest
 
@@ -24,11 +24,12 @@ def pull_pod(
     settings: Settings,
     check: Entry | None = None,
     leaving: Sequence[Key] = (),
+    account: str = "",
 ) -> Json:
     """Return the Pod, without an owner. Each image has a container that ends at once.
 
     With `check`, the container "worker" reports why that entry would not load once the Module
-    itself and the `leaving` ones are unloaded.
+    itself and the `leaving` ones are unloaded. `account` replaces the Module's ServiceAccount.
     """
     spec = module.spec
     generation = module.module.metadata.generation if module.module else 0
@@ -45,12 +46,13 @@ def pull_pod(
         opened = ("image-puller", check.config.container_image)
         images = [i for i in images if i.image != WORKER_IMAGE and (i.container, i.image) != opened]
     by_container |= {each.container: each.image for each in images}
-    request = PullRequest(by_container, generation, settings.worker_image)
+    request = PullRequest(by_container, generation, settings.worker_image, module.attempt, account)
     annotations[labels.PULLED_IMAGES] = msgspec.json.encode(request).decode()
     secrets = pull_secrets(spec.image_repo_secret, check.image_repo_secret if check else None)
+    name = worker_name("Pull", node.metadata.name, module.key)
     return {
         "metadata": {
-            "name": worker_name("Pull", node.metadata.name, module.key),
+            "name": names.unique(name, node.metadata.name, account) if account else name,
             "namespace": module.key.namespace,
             "labels": {
                 labels.MODULE_NAME: module.key.name,
@@ -62,7 +64,7 @@ def pull_pod(
         "spec": {
             "nodeName": node.metadata.name,
             "restartPolicy": "Never",
-            "serviceAccountName": spec.service_account,
+            "serviceAccountName": account or spec.service_account,
             "automountServiceAccountToken": False,
             "enableServiceLinks": False,
             "imagePullSecrets": secrets,

@@ -12,7 +12,7 @@ from informers.resource import Key, Meta, Value
 from kmm import labels
 from kmm.api.core import ContainerStatus, DaemonSet, Pod, Terminated, Toleration
 from kmm.api.nmc import NMCS, Entry, ModuleConfig
-from kmm.api.worker_report import WorkerReport
+from kmm.api.worker_report import Fault, Finding, WorkerReport
 from kmm.rules.names import ROLES, matches
 from kmm.rules.text import truncate
 
@@ -20,6 +20,7 @@ Action = Literal["Load", "Unload", "Reboot", "Pull"]
 
 _NOT_YET = ("ContainerCreating", "PodInitializing")
 _PAST_THE_PULL = ("CreateContainerConfigError", "CreateContainerError", "RunContainerError")
+_COMMAND_NOT_FOUND = 127
 
 
 def module_of(meta: Meta) -> Key:
@@ -99,6 +100,25 @@ def _ran(container: ContainerStatus) -> bool:
     return bool(container.state.terminated or container.last_state.terminated)
 
 
+def exit_of(pod: Pod, container: str = "worker") -> Terminated | None:
+    """Return how the latest finished run of a container ended."""
+    for each in pod.containers:
+        if each.name == container:
+            return each.state.terminated or each.last_state.terminated
+    return None
+
+
+def report_of(pod: Pod) -> WorkerReport:
+    ended = exit_of(pod)
+    return WorkerReport.decode(ended.message if ended else "")
+
+
+def examines_node(pod: Pod) -> bool:
+    """Whether it is a health check, or reads the kernel's log."""
+    have = pod.metadata.labels
+    return labels.HEALTH_CHECK in have or have.get(labels.WORKER_ACTION) == "ReadLog"
+
+
 class Worker(Struct, frozen=True):
     pod: Pod
     action: Action
@@ -109,16 +129,12 @@ class Worker(Struct, frozen=True):
 
     @property
     def exit(self) -> Terminated | None:
-        """How the latest finished run of its main container ended."""
-        for container in self.pod.status.container_statuses:
-            if container.name == "worker":
-                return container.state.terminated or container.last_state.terminated
-        return None
+        return exit_of(self.pod)
 
     @property
     def report(self) -> WorkerReport:
         """What it had to say, if it has succeeded."""
-        return WorkerReport.decode(self.exit.message if self.exit else "")
+        return report_of(self.pod)
 
     @property
     def succeeded(self) -> bool:
@@ -151,6 +167,9 @@ class PullRequest(Value, frozen=True):
     """By container."""
     generation: int = 0
     worker_image: str = ""
+    attempt: str = ""
+    account: str = ""
+    """The plugin's ServiceAccount, if this is a second Pod for the plugin's images."""
 
 
 class Puller(Struct, frozen=True):
@@ -158,6 +177,18 @@ class Puller(Struct, frozen=True):
     request: PullRequest
     outdated: bool = False
     """The manager has another worker image now."""
+    checks: Entry | None = None
+    """The kernel module whose image it opens and checks."""
+
+    @property
+    def findings(self) -> tuple[Finding, ...] | None:
+        """What the check has found, once it has ended. One that has crashed says nothing."""
+        opener = exit_of(self.pod, "image-extractor")
+        if opener and _lacks_a_shell(opener):
+            why = f"the image lacks /bin/sh, mkdir or cp: {opener.message}"
+            return (Finding(Fault.IMAGE, why),)
+        has_ended = exit_of(self.pod) or self.pod.status.phase == "Succeeded"
+        return report_of(self.pod).findings if has_ended else None
 
     @property
     def over(self) -> bool:
@@ -179,6 +210,11 @@ class Puller(Struct, frozen=True):
 
     def _containers_of(self, images: Collection[str]) -> list[ContainerStatus]:
         return [c for c in self.pod.containers if self.request.images.get(c.name) in images]
+
+
+def _lacks_a_shell(ended: Terminated) -> bool:
+    cannot_start = ended.reason == "StartError" and "/bin/sh" in ended.message
+    return cannot_start or ended.exit_code == _COMMAND_NOT_FOUND
 
 
 def _has_image(container: ContainerStatus) -> bool:
@@ -216,26 +252,26 @@ def as_puller(pod: Pod) -> Puller | None:
     if meta.labels.get(labels.WORKER_ACTION) != "Pull" or not made_for_node(pod):
         return None
     try:
-        return Puller(
-            pod, msgspec.json.decode(meta.annotations[labels.PULLED_IMAGES], type=PullRequest)
-        )
+        request = msgspec.json.decode(meta.annotations[labels.PULLED_IMAGES], type=PullRequest)
+        checks = _entry_of(pod) if labels.WORKER_ENTRY in meta.annotations else None
+        return Puller(pod, request, checks=checks)
     except (KeyError, msgspec.DecodeError):
         return None
 
 
 def sort_out(
     own_pods: Iterable[Pod], is_outdated: Callable[[Worker | Puller], bool]
-) -> tuple[Worker | None, Puller | None, tuple[Pod, ...]]:
-    """Find a Module's worker and pull Pod on a node, and the Pods that should be neither."""
-    worker, puller, surplus = None, None, []
+) -> tuple[Worker | None, dict[str, Puller], tuple[Pod, ...]]:
+    """Find a Module's worker and pull Pods on a node, and the Pods that should be neither."""
+    worker, pullers, surplus = None, dict[str, Puller](), []
     for pod in own_pods:
         if worker is None and (worker := as_worker(pod)):
             worker = replace(worker, outdated=True) if is_outdated(worker) else worker
-        elif puller is None and (puller := as_puller(pod)):
-            puller = replace(puller, outdated=True) if is_outdated(puller) else puller
-        elif labels.HEALTH_CHECK not in pod.metadata.labels:
+        elif (puller := as_puller(pod)) and puller.request.account not in pullers:
+            pullers[puller.request.account] = replace(puller, outdated=is_outdated(puller))
+        elif not examines_node(pod):
             surplus.append(pod)
-    return worker, puller, tuple(surplus)
+    return worker, pullers, tuple(surplus)
 
 
 def _entry_of(pod: Pod) -> Entry:

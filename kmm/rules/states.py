@@ -43,16 +43,18 @@ class State(StrEnum):
     NO_KERNEL_MAPPING = "NoKernelMapping"
     IMAGE_FAILED = "ImageFailed"
     PULL_FAILED = "PullFailed"
+    CHECK_FAILED = "CheckFailed"
     UNLOAD_FAILED = "UnloadFailed"
     REBOOT_FAILED = "RebootFailed"
     LOAD_FAILED = "LoadFailed"
     PLUGIN_FAILED = "PluginFailed"
+    NEEDS_REBOOT = "NeedsReboot"
     REVISION_LOST = "RevisionLost"
     WRITE_FAILED = "WriteFailed"
 
     @property
     def failed(self) -> bool:
-        return self in (State.NO_KERNEL_MAPPING, State.REVISION_LOST) or self.endswith("Failed")
+        return self in _ALSO_FAILED or self.endswith("Failed")
 
     @property
     def settled(self) -> bool:
@@ -60,6 +62,7 @@ class State(StrEnum):
         return self in _SETTLED
 
 
+_ALSO_FAILED = {State.NO_KERNEL_MAPPING, State.NEEDS_REBOOT, State.REVISION_LOST}
 _SETTLED = {
     State.NOT_SELECTED,
     State.TAINTED,

@@ -46,6 +46,8 @@ TROUBLES = {
     "groups": 0.7,
     "lost-devices": 0.6,
     "hangs": 0.5,
+    "oopses": 0.3,
+    "refusals": 0.4,
     "auto-repair": 0.6,
     "dead-devices": 0.3,
     "busy-drivers": 0.5,
@@ -423,6 +425,7 @@ class Events:
         faults = [("missing", world.missing_images, release)]
         faults += [("broken", world.broken_images, pick(broken))] * 3
         faults += [("busy", world.busy_nodes, self.some_node())] * ("busy-drivers" in self.troubles)
+        faults += [("unfit", world.unfit_nodes, self.some_node())] * ("refusals" in self.troubles)
         kind, group, what = pick(faults)
         group ^= {what}
         return what, kind if what in group else f"no longer {kind}"
@@ -431,6 +434,8 @@ class Events:
         defects = [Defect.FAILS_TO_LOAD]
         defects += [Defect.NO_DEVICES, Defect.FEWER_DEVICES] * ("lost-devices" in self.troubles)
         defects += [Defect.HANGS] * 2 * ("hangs" in self.troubles)
+        defects += [Defect.OOPSES] * ("oopses" in self.troubles)
+        defects += [Defect.WRONG_KERNEL] * ("refusals" in self.troubles)
         traits = [each for each in self.groups[-1] if each not in FIRST_GROUP]
         defect, where = self.pick(defects), self.pick([None, *traits])
         self.world.spoil(release, defect, where)

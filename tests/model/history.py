@@ -137,6 +137,7 @@ class History(Cluster):
         for faults in (world.missing_images, world.broken_images, world.busy_nodes):
             faults.clear()
         world.dead_nodes.clear()
+        world.unfit_nodes.clear()
         for release in list(world.defects):
             world.mend(release)
         for name in list(world["nodes"]):
@@ -160,7 +161,7 @@ class History(Cluster):
         if is_marked_for_removal(world["nodes"][name]):
             self.remove(name)
             return
-        if world.machines[name].hung_at:
+        if world.machines[name].hung_at or world.machines[name].has_oopsed:
             self.boot(name)
         world.end_user(name)
         world.set_up(name, True)

@@ -132,17 +132,35 @@ class Kubelet:
             fails = self._fails(name, f"check of {release_of(machine.image('gpu') or '')}")
             machine.checked = None if fails else self.world.revision_on(name)
             return exited(int(fails), "ECC errors" * fails, phase="Failed" if fails else None)
+        extracted = [self._pull(machine, each) for each in pod["spec"].get("initContainers", ())]
+        if not all("imageID" in each for each in extracted):
+            return {"phase": "Pending", "initContainerStatuses": extracted}
         if action == "Pull":
             statuses = [self._pull(machine, each) for each in pod["spec"]["containers"]]
+            if extracted:
+                statuses[0] = self._check(pod, name)
             phase = "Succeeded" if all("imageID" in each for each in statuses) else "Pending"
-            return {"phase": phase, "containerStatuses": statuses}
-        for extractor in pod["spec"].get("initContainers", ()):
-            if "imageID" not in (status := self._pull(machine, extractor)):
-                return {"phase": "Pending", "initContainerStatuses": [status]}
+            containers = {"initContainerStatuses": extracted, "containerStatuses": statuses}
+            return {"phase": phase, **containers}
+        if action == "ReadLog":
+            return exited(0, json.dumps({"oops": "BUG: gpu_probe+0x1f" * machine.has_oopsed}))
         entry = json.loads(pod["metadata"]["annotations"][labels.WORKER_ENTRY])
         if entry["bootId"] != self.world["nodes"][name]["status"]["nodeInfo"]["bootID"]:
             return exited(int(action != "Reboot"))
         return self._load(entry, name) if action == "Load" else self.take_out(entry, name, action)
+
+    def _check(self, pod, name):
+        entry = json.loads(pod["metadata"]["annotations"][labels.WORKER_ENTRY])
+        release, findings = release_of(entry["config"]["containerImage"]), []
+        if (
+            self.world.defect_of(release, group_of(self.world["nodes"][name]))
+            is Defect.WRONG_KERNEL
+        ):
+            findings.append({"fault": "image", "message": "gpu.ko was built for 5.4.0"})
+            self.referee.has_run(name, release, failed=True)
+        if name in self.world.unfit_nodes:
+            findings.append({"fault": "node", "message": "gpu is held by peermem"})
+        return exited(0, json.dumps({"findings": findings}))["containerStatuses"][0]
 
     def _pull(self, machine, container):
         image = container["image"]
@@ -166,12 +184,12 @@ class Kubelet:
         if defect := world.defect_of(release, group):
             self.referee.has_run(name, release, failed=True)
         what = f"fs on {machine.driver or ''}" if entry["name"] == "fs" else release
-        if defect is Defect.FAILS_TO_LOAD or self._fails(name, what):
+        if defect in (Defect.FAILS_TO_LOAD, Defect.WRONG_KERNEL) or self._fails(name, what):
             return exited(1)
         require(not earlier, 12, f"{entry['name']} loads over another Module's {module}")
         machine.loaded[module] = entry
         if module == "gpu":
-            machine.defect = defect
+            machine.defect, machine.has_oopsed = defect, defect is Defect.OOPSES
         if defect is Defect.HANGS:
             world.hang(name)
             return {"phase": "Running"}
@@ -181,6 +199,8 @@ class Kubelet:
         machine, module = self.world.machines[name], entry["config"]["modprobe"]["moduleName"]
         refused = action == "Unload" and name in self.world.busy_nodes
         self.referee.unload_begins(name, entry, refused)
+        if action == "Unload" and module == "gpu" and machine.has_oopsed:
+            return {"phase": "Running"}
         if action == "Reboot":
             self.world.boot(name)
             return {"phase": "Running"}

@@ -10,6 +10,8 @@ from kmm.cli.plan import proposal
 from kmm.cli.plan.model import Action
 from kmm.cli.plan.nodes import change_on
 from tests.model.cluster import SELECTOR, loader, plugin
+from tests.model.kube_controllers import collect_garbage
+from tests.model.manager import Manager
 from tests.model.objects import GPU
 from tests.model.story import DefaultStory
 from tests.model.test_defaults import ever_tainted, forget_resources
@@ -194,6 +196,17 @@ def test_plan_says_that_a_narrower_selector_unloads_nodes():
     after = proposal.caches_with(Client(story.storage), present, [proposal.without_guards(edited)])
     changes = [change_on(present.snapshot(n), after.snapshot(n), key) for n in present.nodes.all()]
     assert [each.action for each in changes].count(Action.UNLOAD) == 2, changes
+
+
+def test_a_job_gets_a_dropped_plugin_back_from_a_manager_that_starts_in_a_foreground_deletion():
+    story = DefaultStory(1, busy=1)
+    story.apply(**plugin(None))
+    story.delete(foreground=True)
+    for _ in range(3):
+        collect_garbage(story.world)
+    story.manager = Manager(story.world)
+    story.run()
+    assert story.plugins() == ["plugin:1"]
 
 
 def test_revisions_outlive_a_module_that_is_removed_by_force_for_an_hour():

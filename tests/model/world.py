@@ -28,12 +28,14 @@ UNREACHABLE = "node.kubernetes.io/unreachable"
 
 
 class Defect(Enum):
-    """What a bad kernel module does. It shows when the module is loaded, and not before."""
+    """What a bad kernel module does. Only a wrong kernel shows before the module is loaded."""
 
     FAILS_TO_LOAD = "fails to load"
     NO_DEVICES = "offers no devices"
     FEWER_DEVICES = "offers fewer devices"
     HANGS = "hangs its node"
+    OOPSES = "serves, but has oopsed"
+    WRONG_KERNEL = "is built for another kernel"
 
 
 @dataclass
@@ -52,6 +54,7 @@ class Machine:
     ready: set = field(default_factory=set)
     """The names of those that work."""
     plugin_stopped_at: datetime | None = None
+    has_oopsed: bool = False
     user: str | None = None
     """The role of the plugin from which the node's job has got a device in this boot."""
     checked: tuple | None = None
@@ -85,6 +88,8 @@ class World:
         """By release: its defect, and the kernel, architecture or instance type that shows it."""
         self.busy_nodes = set()
         """Something that no drain finds has the device open, so an unload fails."""
+        self.unfit_nodes = set()
+        """The check finds an obstacle on them."""
         self.dead_nodes = set()
         """Their devices are dead under any driver."""
         self.failed = defaultdict(set)
@@ -121,7 +126,7 @@ class World:
             return 0
         if not needs_driver(working[-1]):
             return DEVICES
-        by_defect = {None: DEVICES, Defect.FEWER_DEVICES: DEVICES // 2}
+        by_defect = {None: DEVICES, Defect.OOPSES: DEVICES, Defect.FEWER_DEVICES: DEVICES // 2}
         return by_defect.get(machine.defect, 0) if machine.driver else 0
 
     def reports_devices(self, name):

@@ -154,7 +154,7 @@ def losses(state):
             lost = state.with_machine(name, machine.but(assignment=None))
             yield f"{name} loses its assignment", promises.assignment_is_lost(lost, machine)
         # The garbage collector takes the Pods that it owns.
-        bare = machine.but(wanted=None, recorded=None, worker=None, pulled=())
+        bare = machine.but(wanted=None, recorded=None, worker=None, pulled=None)
         if bare != machine:
             yield f"{name} loses its NodeModulesConfig", state.with_machine(name, bare)
 

@@ -98,10 +98,10 @@ def _after_step(machine, step):
     match step:
         case StartWorker(action, entry):
             return machine.but(worker=Worker(action, replace(entry, boot_id=BOOT)))
-        case StartPull(images):
-            return machine.but(pulled=images)
+        case StartPull():
+            return machine.but(pulled=step)
         case StopPod(pod) if pod.metadata.name == "Pull":
-            return machine.but(pulled=())
+            return machine.but(pulled=None)
         case StopPod(mode=StopMode.CANCEL):
             return machine.but(worker=machine.worker.but(is_cancelled=True))
         case StopPod(finished=finished):

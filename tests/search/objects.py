@@ -143,8 +143,10 @@ def _worker(machine):
 
 
 def _puller(machine):
-    request = PullRequest({each.container: each.image for each in machine.pulled}, GENERATION)
-    meta = _own(machine, "Pull", {labels.PULLED_IMAGES: encode(request)})
+    images, check = machine.pulled.images, machine.pulled.check
+    request = PullRequest({each.container: each.image for each in images}, GENERATION)
+    checked = {labels.WORKER_ENTRY: encode(replace(check, boot_id=BOOT))} if check else {}
+    meta = _own(machine, "Pull", {labels.PULLED_IMAGES: encode(request), **checked})
     return core.Pod(meta, core.PodSpec(machine.name), core.PodStatus("Succeeded"))
 
 

@@ -13,7 +13,7 @@ from kmm.api.nmc import Entry
 from kmm.api.rollout import Rollout
 from kmm.rules.module.ledger import Page
 from kmm.rules.node.assignment import Assignment
-from kmm.rules.pods import Image
+from kmm.rules.node.model import StartPull
 
 NAMES, KERNELS, REVISIONS = ("a", "b", "c"), ("6.1", "7.0"), ("v1", "v2", "v3")
 BOOT, EARLIER_BOOT = "this", "earlier"
@@ -71,7 +71,7 @@ class Machine(Frozen):
     has_offered: bool = False
     """The manager has seen it offer its device."""
     worker: Worker | None = None
-    pulled: tuple[Image, ...] = ()
+    pulled: StartPull | None = None
     labels: frozenset[tuple[str, str]] = frozenset()
     annotations: frozenset[tuple[str, str]] = frozenset()
     is_tainted: bool = False

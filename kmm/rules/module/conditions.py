@@ -26,6 +26,8 @@ HOW_TO_FINISH = (
 MAX_MESSAGE = 8000
 BUILD_OUTPUT_OMITTED = "an image could not be made; `kmm status` has the cause"
 CHECK_FAILED = "its health check failed"
+IMAGE_REFUSED = "the image would not load"
+OOPSED = "the driver has crashed in the kernel"
 CANARIES_LOST = "two canaries in a row went down with the new revision, and were then removed"
 PULL_SECRET_UNUSABLE = "PullSecretUnusable"
 NOTHING_UPGRADING = "no node is upgrading"
@@ -37,6 +39,7 @@ _NEEDS_A_PERSON = (
     "RolloutAborted",
     "RolloutFailed",
     State.REMOVAL_HELD,
+    State.NEEDS_REBOOT,
 )
 
 
@@ -99,8 +102,8 @@ def of_module(module: ResolvedModule) -> list[Problem]:
 def describe_failure(failure: Failure) -> str:
     if failure.message.startswith(CANARIES_LOST):
         return failure.message
-    checked = failure.message.startswith(CHECK_FAILED)
-    what = "is rolled back" if checked else "missed its deadline and is rolled back"
+    outcomes = {CHECK_FAILED: "is rolled back", IMAGE_REFUSED: "is untouched", OOPSED: "has failed"}
+    what = outcomes.get(failure.message.partition(":")[0], "missed its deadline and is rolled back")
     if failure.take_back:
         what = "failed with the earlier revision, so it keeps this one and no more are taken back"
     return f"{failure.node} {what}: {failure.message}"

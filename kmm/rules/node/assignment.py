@@ -76,6 +76,13 @@ class Baseline(Value, frozen=True):
     """If the device plugin's own are unknown: how much it offered of each extended resource."""
 
 
+class Oops(Value, frozen=True):
+    """The revision on trial has crashed in the kernel, and only a reboot takes it out safely."""
+
+    boot_id: str
+    quote: str
+
+
 class NodeUpgrade(Value, frozen=True):
     """While it has one, the node has the upgrade taint and counts against the budget."""
 
@@ -87,6 +94,7 @@ class NodeUpgrade(Value, frozen=True):
     began: datetime
     phase: Draining | Reloading | Verifying
     before: Baseline = Baseline()
+    oops: Oops | None = None
 
 
 class Passed(Value, frozen=True, tag=True):

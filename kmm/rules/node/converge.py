@@ -4,6 +4,8 @@ Nothing here knows why the node has that assignment. The node reconciler takes t
 Module's status shows the reason, and `kmm explain` prints it.
 """
 
+from collections.abc import Sequence
+
 from msgspec.structs import replace
 
 from kmm import labels
@@ -21,30 +23,39 @@ from kmm.rules.node.node_labels import (
     plugin_ready_labels,
 )
 from kmm.rules.node.pulling import Pull
-from kmm.rules.node.transition import LeaveToOther, Postpone, Reboot, Stay, Unload, plan_transition
+from kmm.rules.node.transition import (
+    AwaitReboot,
+    LeaveToOther,
+    Postpone,
+    Reboot,
+    Stay,
+    Unload,
+    plan_transition,
+)
 from kmm.rules.node.workers import PodPlan, plan_worker
 from kmm.rules.states import State
 
 
 def converge(
-    module: ResolvedModule, node: ModuleOnNode, decision: Decision, ahead: Pull
+    module: ResolvedModule, node: ModuleOnNode, decision: Decision, ahead: Sequence[Pull]
 ) -> NodePlan:
     """`ahead` is what to pull for a later assignment."""
     selection, assignment = decision.selection, decision.assignment
     # An edit that is held back may have added a dependency.
+    left_behind = None if decision.revision.config else kernel_state.perhaps_loaded(node)
     node = replace(node, assignment=assignment, missing=() if selection.held else node.missing)
 
     # What the kernel has, and what it should have.
     found = kernel_state.loaded_now(node)
     had = found or node.wanted or node.recorded
     wanted = module.entry(assignment.revision, had, assignment.tolerations) if assignment else None
-    loaded = _as_recorded(module, node, found, wanted)
+    loaded = _as_recorded(module, node, found, wanted, left_behind)
     replacement = pulling.for_replacement(node, loaded, wanted)
     can_load = replacement.is_done(node) and not selection.blocking
     transition = plan_transition(node, loaded, wanted, successor_can_load=can_load)
     if decision.holds_load:
         transition = Stay()
-    leaving = isinstance(transition, Unload | Reboot | LeaveToOther)
+    leaving = isinstance(transition, Unload | Reboot | LeaveToOther | AwaitReboot)
     postponed = transition.reason if isinstance(transition, Postpone) else None
 
     # What that means for its labels, which start and stop its plugin.
@@ -58,14 +69,15 @@ def converge(
     work = plan_worker(module, node, transition, selection, plugin_may_run=may_run)
     if isinstance(transition, LeaveToOther) and not (may_run or node.plugins):
         loaded = None
-    pull = replacement if replacement.images else ahead
-    pull_plan = pulling.plan_pull(module, node, pull, selection.blocking)
+    pulls = [replacement] if replacement.images else ahead
+    pull_plan = pulling.plan_pulls(module, node, pulls, selection.blocking)
 
     plugin_wait = describe.plugin_wait(module, node, selection, service)
     unload_unrecorded = loaded is None and node.recorded is not None
     settled = not (plugin_wait or postponed or label_plan.changes or unload_unrecorded)
     reason = (
         postponed
+        or (transition.reason if isinstance(transition, AwaitReboot) else None)
         or describe.kept_for_users(module, node, selection, service, label_plan)
         or work.reason
         or pull_plan.reason
@@ -88,20 +100,25 @@ def converge(
         healthy=settled and _runs_assignment(decision, loaded, service),
         polls=work.needs_live_read and reason.state is State.WAITING_FOR_HOLDERS,
         kept=label_plan.kept,
-        pulled=pull.is_done(node),
-        images=_images(module, node, wanted, pull.entry if pull.due else None, loaded),
+        pulled=all(each.is_done(node) for each in pulls),
+        findings=tuple(found for each in pulls for found in each.findings(module, node)),
+        images=_images(module, node, wanted, *(each.entry for each in pulls if each.due), loaded),
     )
 
 
 def _as_recorded(
-    module: ResolvedModule, node: ModuleOnNode, found: Entry | None, wanted: Entry | None
+    module: ResolvedModule,
+    node: ModuleOnNode,
+    found: Entry | None,
+    wanted: Entry | None,
+    left: Entry | None,
 ) -> Entry | None:
     """Describe what is loaded in the terms of today's spec, where that needs no reload."""
     if found and wanted and same_driver(found, wanted):
         if node.worker and kernel_state.may_have_unloaded(node.worker):
             return None
         return kernel_state.loaded_as(wanted, found)
-    if not (found or wanted) and (left := kernel_state.perhaps_loaded(node)):
+    if left and not found:
         left = module.with_policy(left)
         return None if left.keep_loaded else left
     return found and module.with_policy(found)

@@ -58,11 +58,16 @@ def loaded_now(view: ModuleOnNode) -> Entry | None:
 def perhaps_loaded(view: ModuleOnNode) -> Entry | None:
     """Return what a killed loader may have left: the module's init goes on without it.
 
-    The next loader looks for that. Where none will come, an unloader has to.
+    The next loader looks for that. Where none will come, an unloader has to. It also brings back
+    the in-tree modules that were left out between the unload and the load of an upgrade.
     """
     entry = _known_now(view)
     if entry is None and (worker := view.worker) and _was_killed(worker, view.node):
         return replace(worker.entry, unload_from="RecordIfAny")
+    boot_id, next_one = view.node.status.node_info.boot_id, view.wanted
+    has_unloaded = entry is None and view.assignment and view.assignment.boot_id == boot_id
+    if has_unloaded and next_one and next_one.config.in_tree:
+        return replace(next_one, boot_id=boot_id, unload_from="RecordIfAny")
     return entry
 
 

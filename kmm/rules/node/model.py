@@ -1,7 +1,7 @@
 """What the rules are told about a Module on a node, and what they answer."""
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from enum import Enum, auto
 
 from msgspec import Struct
@@ -10,6 +10,7 @@ from informers.resource import Key
 from kmm.api.core import Node, Pod, Taint
 from kmm.api.images import ImageSpec
 from kmm.api.nmc import Entry
+from kmm.api.worker_report import Finding
 from kmm.rules.module.plugin_sets import Slot
 from kmm.rules.module.revisions import NOTHING, NodeRevision
 from kmm.rules.node.assignment import Assignment, NodeUpgrade, Purpose
@@ -75,7 +76,8 @@ class ModuleOnNode(Struct, frozen=True):
     recorded: Entry | None = None
     """Its entry in the NodeModulesConfig's status, which may be of an earlier boot."""
     worker: Worker | None = None
-    puller: Puller | None = None
+    pullers: Mapping[str, Puller] = {}
+    """By `PullRequest.account`."""
     surplus: tuple[Pod, ...] = ()
     """Its workers that cannot be read, or that come after the first."""
     plugins: tuple[Pod, ...] = ()
@@ -115,6 +117,8 @@ class StartWorker(Struct, frozen=True):
 
 class StartPull(Struct, frozen=True):
     images: tuple[Image, ...]
+    check: Entry | None = None
+    account: str = ""
 
 
 class StopMode(Enum):
@@ -124,6 +128,8 @@ class StopMode(Enum):
     """Stop it, but keep the Pod until we have seen how it ended."""
     RETRY = auto()
     """Delete it after a pause, since the kubelet rejected it and may do so again."""
+    RECHECK = auto()
+    """Delete it after a long pause, since the obstacle that it has found may go."""
 
 
 class StopPod(Struct, frozen=True):
@@ -219,7 +225,9 @@ class NodePlan(Struct, frozen=True):
     kept: Slot | None = None
     """The DaemonSet that should have left the node, and stays for the users of its devices."""
     pulled: bool = False
-    """The images that its next step needs are on the node."""
+    """The images that its next step needs are on the node, and have passed the check."""
+    findings: tuple[Finding, ...] = ()
+    """What the check has against them."""
     images: tuple[ImageSpec, ...] = ()
     """The images that the node needs to exist."""
 

@@ -6,7 +6,7 @@ from enum import StrEnum
 from kmm.api.nmc import Entry
 from kmm.rules.module.revisions import same_driver
 from kmm.rules.node.model import ModuleOnNode
-from kmm.rules.states import Reason, node_pressure
+from kmm.rules.states import Reason, State, node_pressure
 
 
 class Cause(StrEnum):
@@ -54,13 +54,23 @@ class Postpone:
     reason: Reason
 
 
-Transition = Stay | Load | Unload | Reboot | LeaveToOther | Postpone
+@dataclass(frozen=True, slots=True)
+class AwaitReboot:
+    """The plugin stops. After an oops any worker could hang, so none is run."""
+
+    reason: Reason
+
+
+Transition = Stay | Load | Unload | Reboot | LeaveToOther | Postpone | AwaitReboot
 
 
 def plan_transition(
     node: ModuleOnNode, loaded: Entry | None, wanted: Entry | None, *, successor_can_load: bool
 ) -> Transition:
     """`successor_can_load`: the wanted image is on the node, and no taint bars its loader."""
+    oops = node.upgrade.oops if node.upgrade else None
+    if oops and oops.boot_id == node.node.status.node_info.boot_id:
+        return AwaitReboot(Reason(State.NEEDS_REBOOT, f"an unload could hang after {oops.quote}"))
     if loaded is None:
         return Load(wanted) if wanted else Stay()
     cause = _why_unload(node, loaded, wanted, successor_can_load)

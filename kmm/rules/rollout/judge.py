@@ -6,9 +6,12 @@ from datetime import datetime, timedelta
 from msgspec import Struct
 
 from informers.resource import Key
+from kmm.api.worker_report import WorkerReport
+from kmm.rules.module.conditions import IMAGE_REFUSED
 from kmm.rules.module.ledger import Finding, Group
 from kmm.rules.module.resolved import ResolvedModule
 from kmm.rules.module.revisions import same_driver, same_revision
+from kmm.rules.node import pulling
 from kmm.rules.node.assignment import (
     Assignment,
     Failed,
@@ -34,6 +37,7 @@ class UpgradingNode(Struct, frozen=True):
     name: str
     plan: NodePlan
     group: Group = Group()
+    boot_id: str = ""
     up: bool = True
     marked_for_removal: bool = False
     taint_holder: Key | None = None
@@ -61,6 +65,10 @@ class UpgradingNode(Struct, frozen=True):
     dependent_stuck: str = ""
     """Which dependent fails to unload, and why. Waiting will not help that."""
     check: Check = Check()
+    has_tried_goal: bool = False
+    """The goal's kernel module is loaded, or its loader has been started."""
+    kernel_log: WorkerReport | None = None
+    """None unless it has just been read."""
     watched_since: datetime | None = None
     """When this manager took over. Before that, perhaps none was there to move the node on."""
 
@@ -89,6 +97,26 @@ def judge(
     why = lacks or node.check.message
     if excuse := _excuse(upgrade, node):
         return no_verdict(module, assignment, f"{excuse}: {why}", now)
+    return failed(module, upgrade, node, why, now)
+
+
+def judge_check(
+    module: ResolvedModule, assignment: Assignment, node: UpgradingNode, now: datetime
+) -> Failed | NoVerdict | None:
+    """Judge a node that still serves by what it has found against the next image, if anything."""
+    turn, findings = node.plan.turn, node.plan.findings
+    if not (turn and findings):
+        return None
+    if not pulling.blames_image(findings):
+        why = f"the node is not fit for the image: {pulling.quote(findings)}"
+        return no_verdict(module, assignment, why, now)
+    finding = Finding(turn.goal.id, node.group, False, now, node.name)
+    return Failed(finding, f"{IMAGE_REFUSED}: {pulling.quote(findings)}", module.attempt)
+
+
+def failed(
+    module: ResolvedModule, upgrade: NodeUpgrade, node: UpgradingNode, why: str, now: datetime
+) -> Failed:
     # If an edit has overtaken the upgrade, its failure does not stop the new spec's rollout.
     is_current = same_revision(upgrade.goal, module.revision(module.revision_id, node.group))
     attempt = module.attempt if is_current else upgrade.attempt

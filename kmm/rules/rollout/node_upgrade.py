@@ -7,14 +7,13 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from informers.resource import Key
-from kmm import labels
 from kmm.api.core import Pod
 from kmm.api.dra import ResourceSlice, published
-from kmm.rules import taints
+from kmm.rules import pods, taints
 from kmm.rules.module.ledger import group_of
 from kmm.rules.module.revisions import same_driver
 from kmm.rules.node.assignment import Assignment, Draining, NoVerdict, Purpose, Reloading, Verifying
-from kmm.rules.rollout import drain, health_check, phases, turns
+from kmm.rules.rollout import drain, health_check, kernel_log, phases, turns
 from kmm.rules.rollout.drain import Drain, DrainScope
 from kmm.rules.rollout.health_check import Check
 from kmm.rules.rollout.judge import UpgradingNode
@@ -45,6 +44,9 @@ class UpgradeStep(Struct, frozen=True):
     evictions: tuple[Pod, ...] = ()
     check_to_start: str = ""
     """The name of the health check's Pod, if that is to be made now."""
+    log_reader_to_start: str = ""
+    """The same for the Pod that reads the kernel's log."""
+    kernel_warning: str = ""
     spent_checks: tuple[Pod, ...] = ()
     check: Check = Check()
     blocked: bool = False
@@ -125,12 +127,15 @@ def plan_upgrade(
     checks = {pod.metadata.name: pod for pod in _check_pods(snapshot, key)}
     check_name = _check_name(snapshot, key, before)
     check = health_check.result_of(checks.get(check_name)) if check_name else Check()
+    phase = before.upgrade.phase if before.upgrade else None
+    log_name = kernel_log.pod_name(module, node, phase) if isinstance(phase, Reloading) else ""
     dependents = before.upgrade.before.dependents if before.upgrade else ()
     in_doubt = {name: snapshot.count([name]) for name in snapshot.resources(key).in_doubt()}
     seen = UpgradingNode(
         name=node.metadata.name,
         plan=plan,
         group=group_of(node),
+        boot_id=node.status.node_info.boot_id,
         up=node.up_since is not None,
         marked_for_removal=turns.is_marked_for_removal(node),
         taint_holder=taints.upgraded_by(node),
@@ -149,6 +154,8 @@ def plan_upgrade(
         dependent_down=_dependent_down(snapshot, dependents),
         dependent_stuck=_dependent_stuck(snapshot, key),
         check=check,
+        has_tried_goal=_has_tried_goal(snapshot, key),
+        kernel_log=kernel_log.result_of(checks.get(log_name), now),
         watched_since=watched_since,
     )
     progress = phases.advance(module, before, seen, now)
@@ -156,18 +163,20 @@ def plan_upgrade(
     old, new = (each.upgrade and each.upgrade.phase for each in (before, progress.assignment))
     goes_on = new is not None and type(new) is type(old)
     checking = bool(check_name) and isinstance(new, Verifying)
-    spent = (pod for name, pod in checks.items() if name != check_name or not checking)
-    rejected = (pod for pod in checks.values() if health_check.was_rejected(pod))
+    needed = {check_name * checking, log_name * progress.reads_kernel_log}
+    spent = (p for name, p in checks.items() if name not in needed or health_check.was_rejected(p))
     counts_devices = progress.assignment.reloading and plan.healthy and readings.slices is not None
     return UpgradeStep(
         before,
         progress,
         evictions=users.evictions if goes_on and not readings.error else (),
         check_to_start=check_name if checking and check_name not in checks else "",
-        spent_checks=tuple({pod.metadata.uid: pod for pod in (*spent, *rejected)}.values()),
+        log_reader_to_start=log_name if log_name in needed - checks.keys() else "",
+        kernel_warning=seen.kernel_log.warning if seen.kernel_log and progress.verdict else "",
+        spent_checks=tuple(spent),
         check=check,
         blocked=users.blocked,
-        polls=bool(draining or readings.error or counts_devices),
+        polls=bool(draining or readings.error or counts_devices or progress.reads_kernel_log),
     )
 
 
@@ -198,6 +207,13 @@ def _plan_drain(snapshot: NodeSnapshot, key: Key, readings: Readings) -> Drain:
     scope = drain_scope(snapshot, key)
     users = drain.users(snapshot.workloads, scope)
     return drain.plan_drain(users, scope, _closed_since(snapshot, key), readings.refusals)
+
+
+def _has_tried_goal(snapshot: NodeSnapshot, key: Key) -> bool:
+    view = snapshot.view(key)
+    loading = view.worker.entry if view.worker and view.worker.action == "Load" else None
+    tried = snapshot.plan(key).loaded or loading
+    return bool(view.upgrade and tried and same_driver(tried, view.upgrade.goal))
 
 
 def _check_name(snapshot: NodeSnapshot, key: Key, assignment: Assignment) -> str:
@@ -247,4 +263,4 @@ def _dependent_stuck(snapshot: NodeSnapshot, key: Key) -> str:
 
 def _check_pods(snapshot: NodeSnapshot, key: Key) -> list[Pod]:
     own = snapshot.own_pods.get(key, ())
-    return [pod for pod in own if labels.HEALTH_CHECK in pod.metadata.labels]
+    return [pod for pod in own if pods.examines_node(pod)]

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from kmm.rules.module.conditions import OOPSED
 from kmm.rules.module.resolved import ResolvedModule
 from kmm.rules.module.revisions import same_driver, same_revision
 from kmm.rules.node.assignment import (
@@ -18,6 +19,7 @@ from kmm.rules.node.assignment import (
     Failed,
     NodeUpgrade,
     NoVerdict,
+    Oops,
     Origin,
     Passed,
     Purpose,
@@ -25,10 +27,11 @@ from kmm.rules.node.assignment import (
     Verdict,
     Verifying,
 )
-from kmm.rules.rollout import judge, outcome, windows
+from kmm.rules.rollout import judge, kernel_log, outcome, windows
 from kmm.rules.rollout.health_check import CheckState
 from kmm.rules.rollout.judge import UpgradingNode
 from kmm.rules.states import State
+from kmm.rules.text import truncate
 
 LEAST_DEFERRAL = timedelta(seconds=10)
 TIME_TO_EVICT = timedelta(seconds=10)
@@ -53,12 +56,70 @@ class Advance(NamedTuple):
     """When the passing of time alone would change the answer."""
     verdict: Verdict | None = None
     """Set in the step that reaches one, also about a rollback."""
+    reads_kernel_log: bool = False
 
 
 def advance(
     module: ResolvedModule, assignment: Assignment, node: UpgradingNode, now: datetime
 ) -> Advance:
-    """Take the node one phase on, if it is ready for that."""
+    """Take the node one phase on, if it is ready for that. The kernel has the last word."""
+    upgrade = assignment.upgrade
+    if upgrade and upgrade.oops:
+        return _await_reboot(assignment, upgrade, upgrade.oops, node, now)
+    step = _step(module, assignment, node, now)
+    if not (upgrade and _ends_a_trial(module, upgrade, step, node)):
+        return step
+    if node.kernel_log is None:
+        return Advance(assignment, kernel_log.READING, reads_kernel_log=True)
+    if node.kernel_log.oops:
+        return _after_oops(module, assignment, upgrade, node, truncate(node.kernel_log.oops), now)
+    return step
+
+
+def _ends_a_trial(
+    module: ResolvedModule, upgrade: NodeUpgrade, step: Advance, node: UpgradingNode
+) -> bool:
+    """Whether the step lets a new kernel module go on to other nodes, or would unload it."""
+    is_new = upgrade.purpose is not Purpose.ROLLBACK and not same_driver(
+        upgrade.goal, upgrade.fallback
+    )
+    if not (is_new and isinstance(upgrade.phase, Reloading) and node.has_tried_goal and node.up):
+        return False
+    if following := step.assignment.upgrade:
+        return not same_driver(following.goal, upgrade.goal)
+    return step.verdict is not None and not module.ledger.is_proven(node.group, upgrade.goal)
+
+
+def _after_oops(
+    module: ResolvedModule,
+    assignment: Assignment,
+    upgrade: NodeUpgrade,
+    node: UpgradingNode,
+    quote: str,
+    now: datetime,
+) -> Advance:
+    verdict = judge.failed(module, upgrade, node, f"{OOPSED}: {quote}", now)
+    back = _turned_back(module, upgrade, now)
+    if _reboots(module):
+        turned = _turn_round(assignment, back, node)
+    else:
+        # It is assigned its old revision at once, so that any boot loads that.
+        back = replace(back, phase=Reloading(now, now), oops=Oops(node.boot_id, quote))
+        turned = replace(assignment, upgrade=back, revision=back.goal, origin=Origin.ROLLBACK)
+    return Advance(replace(turned, verdict=verdict), verdict.message, verdict=verdict)
+
+
+def _await_reboot(
+    assignment: Assignment, upgrade: NodeUpgrade, oops: Oops, node: UpgradingNode, now: datetime
+) -> Advance:
+    if node.boot_id == oops.boot_id:
+        return Advance(assignment, "it needs a reboot, and keeps its taint until then")
+    return _enter(replace(assignment, upgrade=replace(upgrade, oops=None)), Reloading(now, now))
+
+
+def _step(
+    module: ResolvedModule, assignment: Assignment, node: UpgradingNode, now: datetime
+) -> Advance:
     upgrade = assignment.upgrade
     if upgrade is None:
         return _begin(module, _forget_verdict(module, assignment, node), node, now)
@@ -99,7 +160,7 @@ def _begin(
     if turn is None or not is_admitted(module, node) or (retry_at and now < retry_at):
         return Advance(assignment)
     if not node.plan.pulled:
-        return Advance(assignment, str(node.plan.reason))
+        return _await_pull(module, assignment, node, now)
     if node.taint_holder not in (None, module.key):
         return Advance(assignment, f"the Module {node.taint_holder} is upgrading this node")
     is_verified = same_revision(assignment.revision, turn.goal)
@@ -116,6 +177,20 @@ def _begin(
     )
     most = max(assignment.best_devices, node.devices or 0)
     return Advance(replace(assignment, upgrade=upgrade, best_devices=most))
+
+
+def _await_pull(
+    module: ResolvedModule, assignment: Assignment, node: UpgradingNode, now: datetime
+) -> Advance:
+    verdict = judge.judge_check(module, assignment, node, now)
+    # The rollout has yet to hear of a failure that is stored, and so still lists the node.
+    is_known = (
+        isinstance(assignment.verdict, Failed) and assignment.verdict.attempt == module.attempt
+    )
+    if verdict is None or is_known:
+        return Advance(assignment, str(node.plan.reason))
+    refused = replace(assignment, upgrade=None, verdict=verdict)
+    return Advance(refused, verdict.message, verdict=verdict)
 
 
 def _baseline(node: UpgradingNode) -> Baseline:
@@ -149,7 +224,7 @@ def _drain_untouched(
             return _release(replace(assignment, verdict=verdict))
         return _release(assignment)
     if not node.plan.pulled:
-        return Advance(assignment, str(node.plan.reason))
+        return _await_pull(module, assignment, node, now)
     old, before = upgrade.before, _baseline(node)
     # A node that has booted, or whose plugin restarts, has not broken for that.
     if node.unobserved or (before.broken > old.broken and not (old.serving and before.serving)):

@@ -23,7 +23,7 @@ from kmm.rules.node.node_labels import has_plugin_target, holders
 from kmm.rules.pods import Puller, Worker
 from kmm.rules.rollout.assign import assign
 from kmm.rules.rollout.extended_resources import ExtendedResources
-from kmm.rules.rollout.turns import pull_ahead
+from kmm.rules.rollout.pull_ahead import pull_ahead
 from kmm.rules.rollout.users import Workload, users_of
 
 
@@ -158,7 +158,7 @@ class NodeSnapshot:
         dependents = tuple(self._dependents_here(key))
         reloaded = self.reloaded_with(key) if dependents else []
         above = map(self.recorded.get, reloaded)
-        worker, puller, surplus = pods.sort_out(
+        worker, pullers, surplus = pods.sort_out(
             self.own_pods.get(key, ()), self._modules.is_outdated
         )
         is_pinned = module.policy.reload != "Reboot" and self._is_ever_pinned(key)
@@ -167,7 +167,7 @@ class NodeSnapshot:
             wanted=self.wanted.get(key),
             recorded=self.recorded.get(key),
             worker=worker,
-            puller=puller,
+            pullers=pullers,
             surplus=surplus,
             plugins=tuple(pod for pod in self.plugins.get(key, ()) if not pod.finished),
             users=self.users(key),

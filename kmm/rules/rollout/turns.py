@@ -8,13 +8,11 @@ from kmm.rules import taints
 from kmm.rules.module.conditions import HOW_TO_FINISH
 from kmm.rules.module.ledger import group_of
 from kmm.rules.module.resolved import ResolvedModule
-from kmm.rules.module.revisions import NodeRevision, plugin_of, same_driver, same_revision
+from kmm.rules.module.revisions import NodeRevision, same_driver, same_revision
 from kmm.rules.node import kernel_state
 from kmm.rules.node.assignment import Assignment, Failed, NoVerdict, Purpose
 from kmm.rules.node.model import Decision, ModuleOnNode, Turn, name_users
-from kmm.rules.node.pulling import Pull, driver_image
 from kmm.rules.node.workers import unbuilt_entry
-from kmm.rules.pods import WORKER_IMAGE, Image
 from kmm.rules.states import Reason, State, node_pressure
 from kmm.rules.text import join_first
 
@@ -137,9 +135,10 @@ def _obstacle(module: ResolvedModule, node: ModuleOnNode) -> Reason | None:
 
 def _may_be_canary(module: ResolvedModule, node: ModuleOnNode, turn: Turn) -> bool:
     """A node that has just booted waits for an answer, but never for an image that is not there."""
-    rollout, puller = module.rollout, node.puller
+    rollout = module.rollout
     is_asked = rollout and (rollout.needs_canary or node.node.metadata.name in module.upgrades)
-    pull_fails = puller and puller.failure_message(puller.request.images.values())
+    pullers = node.pullers.values()
+    pull_fails = any(p.findings or p.failure_message(p.request.images.values()) for p in pullers)
     return bool(is_asked) and not (
         pull_fails or unbuilt_entry(module, node, module.entry(turn.goal))
     )
@@ -166,32 +165,3 @@ def _waiting(
     if same_revision(assignment.revision, turn.goal):
         return Reason(State.WAITING_FOR_TURN, "its revision has yet to be verified")
     return Reason(State.WAITING_FOR_TURN, "it runs an earlier revision")
-
-
-def pull_ahead(module: ResolvedModule, node: ModuleOnNode, decision: Decision) -> Pull:
-    """Return all that a turn and its rollback need, so that neither can stall half-way."""
-    turn, runs = decision.turn, decision.revision
-    if turn is None:
-        return Pull()
-    goal, entry, images = turn.goal, module.entry(turn.goal), []
-    if not same_driver(goal, runs):
-        images += [driver_image(entry)] if entry else []
-        if node.recorded and same_driver(node.recorded, turn.fallback):
-            config = node.recorded.config
-            policy = "Never" if config.image_pull_policy == "Never" else "IfNotPresent"
-            needs_way_back = turn.purpose is Purpose.UPGRADE
-            images += [Image("rollback", config.container_image, policy)] * needs_way_back
-        images.append(Image("worker-image", WORKER_IMAGE))
-    snapshot = goal.id.plugin and module.plugin_sets.stored.get(goal.id.plugin)
-    plugin = plugin_of(snapshot) if snapshot and goal.id.plugin != runs.id.plugin else None
-    # Under another ServiceAccount the plugin may have pull Secrets that this Pod would lack.
-    if plugin and (plugin.service_account_name or "default") == module.spec.service_account:
-        containers = {"plugin": plugin.container, "plugin-init": plugin.init_container}
-        images += [Image(name, c.image, c.image_pull_policy) for name, c in containers.items() if c]
-    if (check := module.policy.health_check) and turn.purpose is Purpose.UPGRADE:
-        container = check.container
-        images.append(Image("health-check", container.image, container.image_pull_policy))
-    rollout = module.rollout
-    # While nothing may start, the time is used to pull.
-    waits = rollout and not rollout.failure and (module.paused or rollout.next_window)
-    return Pull(tuple(images), entry, node.node.metadata.name in module.upgrades or bool(waits))
