@@ -49,6 +49,7 @@ FLEET_REMOVALS = _K + "fleet-removals"
 SPEC_HASH = _K + "spec-hash"
 ROLLOUT_ABORT = _K + "rollout-abort"
 ACCEPT_DEVICES = _K + "accept-devices"
+REPAIR_RETRY = _K + "repair-retry"
 APPROVE_REMOVAL = _K + "approve-removal"
 LEDGER = _K + "ledger"
 PLUGIN_REVISION = _K + "plugin-revision"
@@ -78,6 +79,10 @@ JOB_EVENT_FINALIZER = _K + "job-event-finalizer"
 FLEET_FINALIZER = _K + "fleet-finalizer"
 
 UPGRADING_TAINT = _K + "upgrading"
+QUARANTINE_TAINT = _K + "quarantined"
+
+# The Node's condition while a Module is unhealthy there.
+PROBLEM_CONDITION = "KernelModuleProblem"
 
 
 def ready(namespace: str, name: str) -> str:

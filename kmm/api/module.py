@@ -9,7 +9,7 @@ from kmm.api.core import Json, Reference, Toleration
 from kmm.api.kernel_updates import KernelUpdates
 from kmm.api.loader import ModuleLoader
 from kmm.api.nmc import GROUP
-from kmm.api.rollout import HeldRemoval, Rollout, UpgradePolicy
+from kmm.api.rollout import HeldRemoval, Repair, Rollout, UpgradePolicy
 from kmm.labels import Role
 
 
@@ -84,11 +84,14 @@ class ModuleSpec(Value, frozen=True):
     """A device plugin to run on the nodes. Not together with dra."""
     dra: DRA | None = None
     """A DRA driver to run on the nodes, and its DeviceClasses. Not together with devicePlugin."""
+    repair: Repair | None = None
+    """What to try on a node whose driver has stopped working. Unset, it is only reported."""
     deletion_protection: bool = False
     """Refuse to delete the Module, which would take its driver from every node."""
     startup_taint: str = ""
     """The key of a taint that new nodes are born with. The Module's Pods tolerate it, and it is
-    removed once every Module that names it and selects the node serves there."""
+    removed once every Module that names it and selects the node serves there. It returns
+    after a reboot."""
     kernel_updates: KernelUpdates | None = None
     """What to do about kernels that nodes have installed and will boot. An edit reloads nothing."""
 

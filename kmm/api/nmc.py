@@ -70,6 +70,10 @@ class Entry(Value, frozen=True):
     """In the status: where on the node the loader put the firmware, and the unloader cleans."""
     upgrading: bool = False
     """For an unloader: a load will follow, so the removed in-tree modules do not come back."""
+    takes_over: str = ""
+    """For a loader: the Module, as namespace/name, whose identical load becomes this one's."""
+    digest: str = ""
+    """In the status: that of the image from which it was loaded."""
 
     @property
     def key(self) -> Key:
@@ -77,7 +81,7 @@ class Entry(Value, frozen=True):
 
     def without_status(self) -> "Entry":
         bare = replace(self, boot_id="", last_transition_time="", unload_from="", warning="")
-        return replace(bare, firmware_folder="")
+        return replace(bare, firmware_folder="", digest="", takes_over="")
 
 
 class NmcSpec(Value, frozen=True):

@@ -1,4 +1,4 @@
-"""A Module's spec.upgradePolicy and status.rollout."""
+"""A Module's spec.upgradePolicy, spec.repair and status.rollout."""
 
 from datetime import datetime
 from typing import Literal
@@ -8,6 +8,7 @@ from kmm.api.core import Json
 from kmm.api.nmc import Entry
 
 Phase = Literal["Pulling", "Draining", "Reloading", "Verifying", "Done"]
+RepairStep = Literal["RestartPlugin", "Reload", "Reboot"]
 
 
 class Window(Value, frozen=True):
@@ -84,6 +85,15 @@ class UpgradePolicy(Value, frozen=True):
     without requesting it. Give matchLabels and matchExpressions, or plain labels."""
 
 
+class Repair(Value, frozen=True):
+    steps: tuple[RepairStep, ...]
+    """Each is tried once, in order, like an upgrade: with its users, drain, budget and pause. A
+    node that is still unhealthy after the last is quarantined."""
+    max_unhealthy: int | str = "20%"
+    """With more unhealthy nodes than this, none is repaired: a number, or a percentage, which
+    allows at least one node."""
+
+
 class Upgrade(Value, frozen=True):
     node: str
     """The node's name."""
@@ -105,6 +115,8 @@ class Upgrade(Value, frozen=True):
     went_down: bool = False
     """It is a canary that went down once its new load had begun, before anything marked it for
     removal."""
+    repair: RepairStep | None = None
+    """The node keeps its revision, and is being repaired by this step."""
 
 
 class Failure(Value, frozen=True, omit_defaults=False):

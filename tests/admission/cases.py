@@ -77,6 +77,7 @@ def window(**fields):
 
 
 VALID = {
+    "repair": module(repair={"steps": ["RestartPlugin", "Reload", "Reboot"], "maxUnhealthy": 2}),
     "kernel updates": module(kernelUpdates={"prepare": True, "holdReboots": "72h"}),
     "kernel updates turned off": module(kernelUpdates={"prepare": False, "holdReboots": ""}),
     "a window with ranges that wrap": window(schedule="50-10/5 22-2 28-3 nov-feb sat-sun"),
@@ -268,6 +269,16 @@ REFUSED = {
         )
         for text in ("0h", "72", "3d", "-1h")
     },
+    "a repair without steps": (module(repair={"steps": []}), "spec.repair.steps"),
+    "a repair step twice": (module(repair={"steps": ["Reload"] * 2}), "spec.repair.steps"),
+    "a repair of no node": (
+        module(repair={"steps": ["Reload"], "maxUnhealthy": "0%"}),
+        "spec.repair.maxUnhealthy",
+    ),
+    "a repair without a rollout": (
+        module(repair={"steps": ["Reload"]}, upgradePolicy={"strategy": "Manual"}),
+        "spec",
+    ),
     "a hold without prepare": (module(kernelUpdates={"holdReboots": "1h"}), "spec.kernelUpdates"),
     "no time to drain": (policy(drainTimeoutSeconds=0), f"{POLICY}.drainTimeoutSeconds"),
     "a topology key with a space": (policy(topologyKey="a b"), f"{POLICY}.topologyKey"),

@@ -384,6 +384,15 @@ validations:
     + '']'' + ".timeZone: is no time zone; give a name of the tz database, such as Europe/Berlin"'
 - expression: object.?spec.moduleSpec.?upgradePolicy.optMap(self, self.?minReadySeconds.orValue(15) < self.?progressDeadlineSeconds.orValue(600)).orValue(true)
   message: 'spec.moduleSpec.upgradePolicy: no node could be healthy in time; make progressDeadlineSeconds (600 by default) greater than minReadySeconds (15 by default)'
+- expression: object.?spec.moduleSpec.?repair.?steps.optMap(self, size(self) <= 3).orValue(true)
+  message: 'spec.moduleSpec.repair.steps: is too long; keep it to 3 items'
+- expression: object.?spec.moduleSpec.?repair.?steps.optMap(self, size(self) > 0 && self.all(step, self.exists_one(other, other == step))).orValue(true)
+  message: 'spec.moduleSpec.repair.steps: is empty or names a step twice; list some of RestartPlugin, Reload and Reboot'
+- expression: 'object.?spec.moduleSpec.?repair.?maxUnhealthy.optMap(self, type(self) == int ? self >= 1 : self.matches(r''^([1-9][0-9]?|100)%$'')).orValue(true)'
+  message: 'spec.moduleSpec.repair.maxUnhealthy: is out of range; use a number from 1, without quotes, or 1% to 100%'
+- expression: object.?spec.moduleSpec.optMap(self, !has(self.repair) || self.?upgradePolicy.?strategy.orValue('') == 'Rolling' || self.?upgradePolicy.?strategy.orValue('') + self.?moduleLoader.?container.?version.orValue('')
+    == '').orValue(true)
+  message: 'spec: has repair, which only a rollout does; set upgradePolicy.strategy to Rolling'
 - expression: object.?spec.moduleSpec.?kernelUpdates.?holdReboots.optMap(self, self == '' || self.matches(r'^([0-9]{1,4}h)?([0-9]{1,5}m)?([0-9]{1,6}s)?$') && self.matches(r'[1-9]')).orValue(true)
   message: 'spec.moduleSpec.kernelUpdates.holdReboots: is no duration; write it like 72h or 1h30m'
 - expression: object.?spec.moduleSpec.?kernelUpdates.optMap(self, self.?prepare.orValue(false) || !self.?holdReboots.optMap(it, size(it) > 0).orValue(false)).orValue(true)

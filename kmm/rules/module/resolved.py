@@ -215,12 +215,13 @@ class ResolvedModule:
 
     @lazy
     def attempt(self) -> str:
-        """Changes with each retry, and each edit of the spec but a pause or of kernelUpdates."""
+        """Changes with each retry, and each edit of the spec but a pause, repair or kernelUpdates."""
         # Evict counts as unset, so that saying it aloud or leaving it out restarts nothing.
         drain = "" if self.policy.drain == "Evict" else self.policy.drain
         unpaused = replace(
             self.spec,
             upgrade_policy=replace(self.policy, paused=False, drain=drain),
+            repair=None,
             kernel_updates=None,
         )
         annotations = self.module.metadata.annotations if self.module else {}

@@ -42,14 +42,13 @@ def converge(
     """`ahead` is what to pull for a later assignment."""
     selection, assignment = decision.selection, decision.assignment
     # An edit that is held back may have added a dependency.
-    left_behind = None if decision.revision.config else kernel_state.perhaps_loaded(node)
     node = replace(node, assignment=assignment, missing=() if selection.held else node.missing)
 
     # What the kernel has, and what it should have.
     found = kernel_state.loaded_now(node)
     had = found or node.wanted or node.recorded
     wanted = module.entry(assignment.revision, had, assignment.tolerations) if assignment else None
-    loaded = _as_recorded(module, node, found, wanted, left_behind)
+    loaded = _as_recorded(module, node, found, wanted)
     replacement = pulling.for_replacement(node, loaded, wanted)
     can_load = replacement.is_done(node) and not selection.blocking
     transition = plan_transition(node, loaded, wanted, successor_can_load=can_load)
@@ -107,18 +106,14 @@ def converge(
 
 
 def _as_recorded(
-    module: ResolvedModule,
-    node: ModuleOnNode,
-    found: Entry | None,
-    wanted: Entry | None,
-    left: Entry | None,
+    module: ResolvedModule, node: ModuleOnNode, found: Entry | None, wanted: Entry | None
 ) -> Entry | None:
     """Describe what is loaded in the terms of today's spec, where that needs no reload."""
     if found and wanted and same_driver(found, wanted):
         if node.worker and kernel_state.may_have_unloaded(node.worker):
             return None
         return kernel_state.loaded_as(wanted, found)
-    if left and not found:
+    if not (found or wanted) and (left := kernel_state.perhaps_loaded(node)):
         left = module.with_policy(left)
         return None if left.keep_loaded else left
     return found and module.with_policy(found)

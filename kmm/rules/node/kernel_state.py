@@ -64,10 +64,9 @@ def perhaps_loaded(view: ModuleOnNode) -> Entry | None:
     entry = _known_now(view)
     if entry is None and (worker := view.worker) and _was_killed(worker, view.node):
         return replace(worker.entry, unload_from="RecordIfAny")
-    boot_id, next_one = view.node.status.node_info.boot_id, view.wanted
-    has_unloaded = entry is None and view.assignment and view.assignment.boot_id == boot_id
-    if has_unloaded and next_one and next_one.config.in_tree:
-        return replace(next_one, boot_id=boot_id, unload_from="RecordIfAny")
+    if entry is None and view.wanted and view.wanted.config.in_tree and not rebooted(view):
+        boot_id = view.node.status.node_info.boot_id
+        return replace(view.wanted, boot_id=boot_id, unload_from="RecordIfAny")
     return entry
 
 

@@ -357,6 +357,29 @@ def _upgrade_policy() -> Iterator[Rule]:
     )
 
 
+def _repair() -> Iterator[Rule]:
+    yield at_most("spec.repair.steps", 3)
+    yield Rule(
+        "spec.repair.steps",
+        "is empty or names a step twice; list some of RestartPlugin, Reload and Reboot",
+        lambda steps, _: 0 < len(steps) == len(set(steps)),
+        "size(self) > 0 && self.all(step, self.exists_one(other, other == step))",
+    )
+    yield number_or_percentage("spec.repair.maxUnhealthy", 1)
+    strategy = "self.?upgradePolicy.?strategy.orValue('')"
+    version = "self.?moduleLoader.?container.?version.orValue('')"
+    yield Rule(
+        "spec",
+        "has repair, which only a rollout does; set upgradePolicy.strategy to Rolling",
+        lambda spec, _: (
+            not spec.repair
+            or spec.upgrade_policy.strategy == "Rolling"
+            or not (spec.upgrade_policy.strategy or spec.version)
+        ),
+        f"!has(self.repair) || {strategy} == 'Rolling' || {strategy} + {version} == ''",
+    )
+
+
 def _kernel_updates() -> Iterator[Rule]:
     path = "spec.kernelUpdates"
     yield optional(f"{path}.holdReboots", DURATION, "is no duration; write it like 72h or 1h30m")
@@ -385,5 +408,6 @@ RULES = (
     *_images(_FALLBACK),
     *_modprobe(),
     *_upgrade_policy(),
+    *_repair(),
     *_kernel_updates(),
 )

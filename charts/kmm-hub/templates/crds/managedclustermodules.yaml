@@ -2937,9 +2937,21 @@ spec:
                             extendedResourceName: {description: 'Lets Pods ask for these devices as an extended resource, such as example.com/gpu.', type: string}
                           required: [name]
                     required: [container, driverName]
+                  repair:
+                    description: What to try on a node whose driver has stopped working. Unset, it is only reported.
+                    type: object
+                    properties:
+                      steps:
+                        description: 'Each is tried once, in order, like an upgrade: with its users, drain, budget and pause. A node that is still unhealthy after the last is quarantined.'
+                        type: array
+                        items:
+                          type: string
+                          enum: [Reboot, Reload, RestartPlugin]
+                      maxUnhealthy: {description: 'With more unhealthy nodes than this, none is repaired: a number, or a percentage, which allows at least one node.', x-kubernetes-int-or-string: true}
+                    required: [steps]
                   deletionProtection: {description: 'Refuse to delete the Module, which would take its driver from every node.', type: boolean}
                   startupTaint: {description: 'The key of a taint that new nodes are born with. The Module''s Pods tolerate it, and it is removed once every Module that names it and selects the node serves
-                      there.', type: string}
+                      there. It returns after a reboot.', type: string}
                   kernelUpdates:
                     description: What to do about kernels that nodes have installed and will boot. An edit reloads nothing.
                     type: object

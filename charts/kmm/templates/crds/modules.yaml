@@ -2926,9 +2926,21 @@ spec:
                         extendedResourceName: {description: 'Lets Pods ask for these devices as an extended resource, such as example.com/gpu.', type: string}
                       required: [name]
                 required: [container, driverName]
+              repair:
+                description: What to try on a node whose driver has stopped working. Unset, it is only reported.
+                type: object
+                properties:
+                  steps:
+                    description: 'Each is tried once, in order, like an upgrade: with its users, drain, budget and pause. A node that is still unhealthy after the last is quarantined.'
+                    type: array
+                    items:
+                      type: string
+                      enum: [Reboot, Reload, RestartPlugin]
+                  maxUnhealthy: {description: 'With more unhealthy nodes than this, none is repaired: a number, or a percentage, which allows at least one node.', x-kubernetes-int-or-string: true}
+                required: [steps]
               deletionProtection: {description: 'Refuse to delete the Module, which would take its driver from every node.', type: boolean}
               startupTaint: {description: 'The key of a taint that new nodes are born with. The Module''s Pods tolerate it, and it is removed once every Module that names it and selects the node serves
-                  there.', type: string}
+                  there. It returns after a reboot.', type: string}
               kernelUpdates:
                 description: What to do about kernels that nodes have installed and will boot. An edit reloads nothing.
                 type: object
@@ -3090,6 +3102,8 @@ spec:
                               items: {type: string}
                             firmwareFolder: {description: 'In the status: where on the node the loader put the firmware, and the unloader cleans.', type: string}
                             upgrading: {description: 'For an unloader: a load will follow, so the removed in-tree modules do not come back.', type: boolean}
+                            takesOver: {description: 'For a loader: the Module, as namespace/name, whose identical load becomes this one''s.', type: string}
+                            digest: {description: 'In the status: that of the image from which it was loaded.', type: string}
                           required: [name, namespace, serviceAccountName, config]
                         devices: {description: How many devices it offered before., type: integer, format: int64}
                         rollingBack: {description: It is getting the previous driver back., type: boolean}
@@ -3097,6 +3111,10 @@ spec:
                         healthySince: {description: When it became healthy., type: string, format: date-time}
                         waitingFor: {description: What holds it up., type: string}
                         wentDown: {description: 'It is a canary that went down once its new load had begun, before anything marked it for removal.', type: boolean}
+                        repair:
+                          description: The node keeps its revision, and is being repaired by this step.
+                          type: string
+                          enum: [Reboot, Reload, RestartPlugin]
                       required: [node, phase, previous]
                   failure:
                     description: What stopped the rollout.

@@ -138,6 +138,8 @@ spec:
                       items: {type: string}
                     firmwareFolder: {description: 'In the status: where on the node the loader put the firmware, and the unloader cleans.', type: string}
                     upgrading: {description: 'For an unloader: a load will follow, so the removed in-tree modules do not come back.', type: boolean}
+                    takesOver: {description: 'For a loader: the Module, as namespace/name, whose identical load becomes this one''s.', type: string}
+                    digest: {description: 'In the status: that of the image from which it was loaded.', type: string}
                   required: [name, namespace, serviceAccountName, config]
           status:
             description: What the operator has found.
@@ -240,5 +242,7 @@ spec:
                       items: {type: string}
                     firmwareFolder: {description: 'In the status: where on the node the loader put the firmware, and the unloader cleans.', type: string}
                     upgrading: {description: 'For an unloader: a load will follow, so the removed in-tree modules do not come back.', type: boolean}
+                    takesOver: {description: 'For a loader: the Module, as namespace/name, whose identical load becomes this one''s.', type: string}
+                    digest: {description: 'In the status: that of the image from which it was loaded.', type: string}
                   required: [name, namespace, serviceAccountName, config]
 {{- end }}
