@@ -73,7 +73,7 @@ def test_the_manager_starts_on_a_node_with_all_our_taints_but_not_on_a_cordoned_
     cluster.plane.kubectl("apply", "--dry-run=server", "-f-", stdin=rendered)
     objects = filter(None, yaml.load_all(rendered, yaml.CSafeLoader))
     (deployment,) = (each for each in objects if each["kind"] == "Deployment")
-    ours = (labels.UPGRADING_TAINT, "kmm.node.kubernetes.io/quarantined")
+    ours = (labels.UPGRADING_TAINT, labels.QUARANTINE_TAINT)
     for key in (*ours, "example.com/present", "example.com/coming"):
         cluster.taint(node, key)
     cluster.cordon(node)

@@ -67,6 +67,10 @@ def test_each_obstacle_is_named_until_it_is_mended(idle_cluster, admin):
     assert not [pod for pod in cluster.pods() if "doctor" in pod["metadata"]["name"]]
     assert admin("status").stderr == ""
 
+    unmapped = build.loader(kernelMappings=[{"literal": "1"}], modprobe={"moduleName": "nic"})
+    cluster.create(build.module("nic", moduleLoader=unmapped))
+    assert_finds(findings(admin, code=0), ("unknown", "its worker was not tried"))
+
     cluster.plane.kubectl("create", "quota", "full", "--hard=pods=0", "-n", namespace)
     cluster.plane.kubectl("wait", "--for=jsonpath={.status.used}", "quota/full", "-n", namespace)
     eventually(lambda: admin("doctor", code=3).stdout.count("exceeded quota: full") == 2)

@@ -19,6 +19,7 @@ from kmm.rules.module.resolved import ResolvedModule
 from kmm.rules.module.revisions import snapshot_of
 from kmm.rules.names import matches
 from kmm.rules.text import join_first, truncate
+from kmm.rules.validation.module_rules import problems
 
 _ENFORCE = "pod-security.kubernetes.io/enforce"
 # By a phrase in the server's refusal.
@@ -53,6 +54,8 @@ SYSTEMS = Resource("", ("v1",), NODES.kind, NODES.plural, System)
 
 def check(client: Client, module: Module, nodes: Sequence[Node]) -> list[Finding]:
     subject = str(module.metadata.key)
+    if invalid := [module.unreadable] if module.unreadable else problems(module):
+        return [Finding(subject, Result.FAIL, truncate(invalid[0]), "correct its spec")]
     checks = [_referent(client, module, each) for each in referents(module.spec)]
     checks.append(_pods(client, module, nodes))
     found = [finding for each in checks for finding in as_far_as_allowed(subject, each)]
@@ -94,7 +97,11 @@ def _referent(client: Client, module: Module, referent: Referent) -> Iterator[Fi
 def _pods(client: Client, module: Module, nodes: Sequence[Node]) -> Iterator[Finding]:
     """A dry run meets Pod Security, the quotas and every other policy, whoever has set it up."""
     key = module.metadata.key
-    for what, pod in _examples(module, nodes):
+    examples = dict(_examples(module, nodes))
+    if module.spec.module_loader and "worker" not in examples:
+        detail = "no node has a kernel that it maps, so its worker was not tried"
+        yield Finding(str(key), Result.UNKNOWN, detail, "add such a node, or a kernel mapping")
+    for what, pod in examples.items():
         meta = {name: pod["metadata"].get(name, {}) for name in ("labels", "annotations")}
         body = {"metadata": meta | {"generateName": "kmm-doctor-"}, "spec": pod["spec"]}
         try:
