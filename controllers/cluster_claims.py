@@ -7,13 +7,15 @@ import structlog
 
 from controllers.runtime.controller import Watch
 from controllers.runtime.writer import Writer
+from controllers.state.coming_kernels import changed_records
 from informers.reflector import UNSERVED_SECONDS
 from informers.resource import Key
 from informers.store import Store
-from informers.writes import Action, Create, Patch, Write
+from informers.writes import Action, Create, Delete, Patch, Write
 from kmm import labels
 from kmm.api.core import Node
 from kmm.api.ocm import CLUSTER_CLAIMS, ClusterClaim
+from kmm.rules.coming_kernels import recorded_kernels
 from kmm.rules.hub import claims
 from kmm.rules.images.kernels import architecture_of
 
@@ -68,6 +70,7 @@ def plan_claims(nodes: Sequence[Node], existing: Mapping[str, ClusterClaim]) -> 
     values = {
         labels.ARCHITECTURES_CLAIM: claims.architectures_value(told),
         labels.KERNELS_CLAIM: kernels,
+        labels.COMING_KERNELS_CLAIM: _coming(nodes, existing.get(labels.COMING_KERNELS_CLAIM)),
     }
     writes = []
     for name, value in values.items():
@@ -78,7 +81,18 @@ def plan_claims(nodes: Sequence[Node], existing: Mapping[str, ClusterClaim]) -> 
             request = Patch(CLUSTER_CLAIMS, have, spec) if have else create
             action = Action("update claim", reason, {"claim": name})
             writes.append(Write(request, [_KEY], [action], independent=True))
+        elif have and not value and name == labels.COMING_KERNELS_CLAIM:
+            action = Action("delete claim", "no node has a coming kernel", {"claim": name})
+            writes.append(Write(Delete(CLUSTER_CLAIMS, have), [_KEY], [action]))
     return writes
+
+
+def _coming(nodes: Sequence[Node], old: ClusterClaim | None) -> str:
+    architectures: dict[str, set[str]] = {}
+    for node in nodes:
+        for kernel in recorded_kernels(node):
+            architectures.setdefault(kernel, set()).update(filter(None, [architecture_of(node)]))
+    return claims.coming_value(architectures, old.spec.value if old else "")
 
 
 def _platform(node: Node) -> tuple[str, str]:
@@ -86,4 +100,5 @@ def _platform(node: Node) -> tuple[str, str]:
 
 
 def _if_platform_changed(old: Node | None, new: Node | None) -> list[Key]:
-    return [] if old and new and _platform(old) == _platform(new) else [_KEY]
+    is_same = old and new and _platform(old) == _platform(new) and not changed_records(old, new)
+    return [] if is_same else [_KEY]

@@ -9,6 +9,7 @@ from informers.writes import Action, Delete, Event, Write, add_finalizer, remove
 from kmm import labels
 from kmm.api.module import MODULES, Condition, Counts, Module
 from kmm.api.revision import REVISIONS, Revision
+from kmm.rules.kernel_updates.overview import with_condition
 from kmm.rules.module.conditions import Problem, conditions, without_build_output
 from kmm.rules.module.resolved import ResolvedModule
 from kmm.rules.module.revisions import PluginRevision
@@ -24,6 +25,7 @@ class Findings:
     counts: Counts
     problems: Sequence[Problem]
     rebuild_generation: int | None
+    coming_kernels: Sequence[Problem] = ()
 
 
 def plan_admission(
@@ -54,6 +56,7 @@ def plan_status(module: ResolvedModule, found: Findings, now: str) -> Iterator[W
     assert module.module is not None
     old = module.module.status
     new_conditions = conditions(module, found.problems, found.nodes, now)
+    new_conditions = with_condition(module, new_conditions, found.coming_kernels, now)
     has_counts = module.spec.module_loader or found.counts.desired_number
     fields = {
         "conditions": (old.conditions, new_conditions),

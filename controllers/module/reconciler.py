@@ -26,6 +26,7 @@ from kmm.api.module import Counts, Module
 from kmm.api.nmc import NMCS
 from kmm.api.revision import REVISIONS
 from kmm.rules import pods
+from kmm.rules.kernel_updates import overview
 from kmm.rules.module.conditions import Problem, stall_deadline, stored_write_failures
 from kmm.rules.module.resolved import ResolvedModule
 from kmm.rules.names import MAX_LABEL, ROLES
@@ -146,6 +147,7 @@ class ModuleReconciler:
         reported = self._results.problems(module)
         if not reported.keys() >= _REPORTERS:
             return None, False  # Each of them enqueues us when it reports.
+        kernels = reported.pop(overview.CONDITION, [])
         problems = [*own, *(problem for found in reported.values() for problem in found)]
         with self._results.summary(module) as summary:
             nodes = {reason: set(names) for reason, names in summary.reasons.items()}
@@ -160,7 +162,7 @@ class ModuleReconciler:
                 inherited = stored_write_failures(stored.status.conditions)
         mic = self._caches.mics.get(module.key)
         rebuilt = (mic.status if mic else stored.status).image_rebuild_trigger_generation
-        return Findings(nodes, counts, problems + inherited, rebuilt), bool(inherited)
+        return Findings(nodes, counts, problems + inherited, rebuilt, kernels), bool(inherited)
 
     def _may_yet_rediscover(self, *, waiting: bool, unvisited: bool) -> bool:
         """A new manager has forgotten the failing writes. That must not pass for a recovery."""

@@ -42,6 +42,23 @@ def status(
 
 
 @main.command()
+@click.argument("module", type=options.name, required=False)
+@click.option("-A", "--all-namespaces", is_flag=True, help="Show the Modules of every namespace.")
+@options.output
+@options.with_target
+def kernels(target: "Target", module: str | None, all_namespaces: bool, output: str | None) -> None:
+    """List each running and coming kernel, with its nodes and each Module's state there.
+
+    Exits with 3 if a Module has failed to prepare a coming kernel.
+    """
+    from kmm.cli.kernels import kernels
+
+    if module and all_namespaces:
+        raise click.UsageError("a Module's name needs one namespace; use -n instead of -A")
+    kernels(target, module, all_namespaces, output)
+
+
+@main.command()
 @click.argument("names", metavar="[MODULE] NODE", type=options.name, nargs=-1, required=True)
 @options.output
 @options.with_target

@@ -77,17 +77,24 @@ def record_of(node: Node, module: Key) -> KernelRecord:
     return _decode(node.metadata.annotations.get(labels.coming_kernels(*module), ""))
 
 
+def annotations_on(node: Node) -> list[str]:
+    return [each for each in node.metadata.annotations if each.startswith(_PREFIX)]
+
+
 def modules_on(node: Node) -> list[Key]:
     """Return the Modules that have a record on the node."""
-    named = (each for each in node.metadata.annotations if each.startswith(_PREFIX))
-    parts = (each.removeprefix(_PREFIX).partition(".") for each in named)
+    parts = (each.removeprefix(_PREFIX).partition(".") for each in annotations_on(node))
     return [Key(namespace, name) for namespace, _, name in parts if name]
+
+
+def recorded_kernels(node: Node) -> set[str]:
+    records = (record_of(node, module) for module in modules_on(node))
+    return {each.kernel for record in records for each in record.kernels}
 
 
 def installed_on(node: Node) -> set[str]:
     """Name the kernels that the node is known to have: the running one, and the coming ones."""
-    records = (record_of(node, module) for module in modules_on(node))
-    return {node.kernel, *(each.kernel for record in records for each in record.kernels)}
+    return {node.kernel, *recorded_kernels(node)}
 
 
 def stranded_by_reboot(node: Node) -> Iterator[tuple[Key, Preparation]]:

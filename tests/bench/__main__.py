@@ -14,7 +14,7 @@ from pathlib import Path
 
 from kmm.manager import logs
 from kmm.sandbox import SandboxError
-from tests.bench import hardships, scenarios, upgrades
+from tests.bench import hardships, kernels, scenarios, upgrades
 from tests.bench.rig import Operator, open_rig, say
 
 ROOT = Path(__file__).parents[2]
@@ -23,7 +23,7 @@ SCENARIOS = {
     each.__name__: each
     for each in (
         *(scenarios.fleet, scenarios.modules, scenarios.churn),
-        *(upgrades.upgrade, upgrades.urgent),
+        *(upgrades.upgrade, upgrades.urgent, kernels.patch_day),
         *(hardships.restarts, hardships.regexps, hardships.render),
     )
 }

@@ -16,6 +16,10 @@ rules:
       - kernel-versions.kmm.node.kubernetes.io
       - node-architectures.kmm.node.kubernetes.io
     verbs: [patch]
+  - apiGroups: [cluster.open-cluster-management.io]
+    resources: [clusterclaims]
+    resourceNames: [upcoming-kernels.kmm.node.kubernetes.io]
+    verbs: [patch, delete]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

@@ -1,7 +1,8 @@
 """How a spoke tells its hub which kernels and architectures it has.
 
 The claim of kernels is the Go operator's: one kernel a line. The claim of architectures has a line
-"* ARCH" for most kernels, and a line "KERNEL ARCH..." for each kernel that differs from that.
+"* ARCH" for most kernels, and a line "KERNEL ARCH..." for each kernel that differs from that. The
+claim of coming kernels, which nodes have installed and do not run yet, has only lines of that kind.
 """
 
 from collections import Counter
@@ -11,6 +12,7 @@ from dataclasses import dataclass
 from kmm import labels
 from kmm.api.ocm import ManagedCluster
 from kmm.rules.images.kernels import architecture_in
+from kmm.rules.kernel_versions import is_release
 
 MAX_VALUE = 1024
 _LONGEST_LINE = 65
@@ -38,6 +40,20 @@ def read_claims(cluster: ManagedCluster) -> Claimed:
         kernel: told.get(kernel) or told.get(_OTHERS) or _by_name(kernel) for kernel in kernels
     }
     return Claimed(architectures, full=len(value) + _LONGEST_LINE > MAX_VALUE)
+
+
+def read_coming(cluster: ManagedCluster) -> Claimed:
+    lines = (line.split() for line in cluster.claim(labels.COMING_KERNELS_CLAIM).splitlines())
+    told = {words[0]: tuple(words[1:]) for words in lines if words and is_release(words[0])}
+    return Claimed({kernel: told[kernel] or _by_name(kernel) for kernel in sorted(told)})
+
+
+def coming_value(kernels: Mapping[str, Collection[str]], claimed_so_far: str) -> str:
+    """Given each kernel's architectures. If not all fit, those that are claimed already stay."""
+    claimed = set(claimed_so_far.split())
+    claimed_first = sorted(kernels, key=lambda kernel: (kernel not in claimed, kernel))
+    lines = (" ".join((kernel, *sorted(kernels[kernel]))) for kernel in claimed_first)
+    return "\n".join(sorted(_those_that_fit(lines)))
 
 
 def kernels_value(kernels: Collection[str], claimed_so_far: str) -> str:

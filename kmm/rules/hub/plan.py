@@ -1,7 +1,7 @@
 """The hub's writes for one ManagedClusterModule. `kmm hub status` uses the same plan."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 
 from informers.writes import Action, Write, add_finalizer, release
@@ -10,7 +10,7 @@ from kmm.api.hub import MANAGED_CLUSTER_MODULES, FleetRevision, FleetRollout, Ma
 from kmm.api.images import ImageSpec, ModuleImagesConfig
 from kmm.api.ocm import ManagedCluster, ManifestWork
 from kmm.rules import names
-from kmm.rules.hub import image_configs, removals, rollout, turns
+from kmm.rules.hub import coming, image_configs, removals, rollout, turns
 from kmm.rules.hub.catalog import Catalog
 from kmm.rules.hub.cluster import Context, Standing, assess
 from kmm.rules.hub.delivery import offers_for
@@ -19,6 +19,7 @@ from kmm.rules.hub.removals import Departure
 from kmm.rules.hub.results import ClusterResult, describe
 from kmm.rules.hub.revisions import is_orphaning, plan_history, read_history
 from kmm.rules.hub.rollout import Gate
+from kmm.rules.hub.states import ClusterFinding
 from kmm.rules.hub.turns import Pace
 from kmm.rules.hub.works import plan_work, selector_was_edited
 
@@ -49,6 +50,8 @@ class FleetPlan:
     rollout: FleetRollout | None
     seconds_until_due: float | None
     """Until a soak, a deadline or the wait for a removal ends."""
+    coming: Mapping[ClusterFinding, list[str]] = field(default_factory=dict)
+    """The clusters that lack an image for a coming kernel, by cause."""
 
 
 def plan_fleet(view: FleetView) -> FleetPlan:
@@ -84,7 +87,8 @@ def plan_fleet(view: FleetView) -> FleetPlan:
     state = FleetRollout(history.latest.name, proven, gate.canary_passed, gate.halted)
     due = [*_turns_due(context, standings), *removals.due_times(permission.log)]
     seconds = min(((at - view.now).total_seconds() for at in due if at > view.now), default=None)
-    return FleetPlan(writes, results, gate, state if context.pace else None, seconds)
+    lacking = coming.obstacles(context, staying)
+    return FleetPlan(writes, results, gate, state if context.pace else None, seconds, lacking)
 
 
 def _plan_deletion(view: FleetView) -> FleetPlan:
@@ -136,6 +140,7 @@ def _images(context: Context, standings: Sequence[Standing]) -> Iterator[ImageSp
         # Until a spoke's rollout has passed, it gives a node on a new kernel its proven driver.
         if proven and each.kept and each.kept.delivery.revision != proven.name:
             offers += offers_for(context.catalog, proven, each.claimed, None).values()
+    offers += [offer for each in standings for offer in coming.offers(context, each)]
     return (image for offer in offers if offer for image in offer.images)
 
 

@@ -9,6 +9,7 @@ from informers.writes import Action, Event, Patch, Write
 from kmm.api.hub import MANAGED_CLUSTER_MODULES, FleetStatus, ManagedClusterModule
 from kmm.api.module import Condition
 from kmm.api.ocm import ManifestWork
+from kmm.rules.hub import coming
 from kmm.rules.hub.plan import FleetPlan
 from kmm.rules.hub.results import ClusterResult
 from kmm.rules.hub.states import ClusterState
@@ -61,6 +62,9 @@ def fleet_status(
         "Degraded": (bool(failures), failures or [Problem("NoFailures", "nothing is failing")]),
         **_for_kstatus(failures + stopped + waits),
     }
+    if fleet.spec.module_spec.prepares_kernels:
+        rows[coming.CONDITION] = (not plan.coming, coming.findings(plan.coming))
+    stored = (c for c in fleet.status.conditions if c.type in rows or c.type != coming.CONDITION)
     return FleetStatus(
         number_desired=len(works),
         number_applied=sum(work.has("Applied") for work in works),
@@ -68,7 +72,7 @@ def fleet_status(
         number_ready=ready,
         number_failed=sum(each.state.failed for each in plan.results),
         observed_generation=fleet.metadata.generation,
-        conditions=as_conditions(rows, fleet.status.conditions, fleet.metadata.generation, now),
+        conditions=as_conditions(rows, stored, fleet.metadata.generation, now),
         rollout=plan.rollout,
     )
 

@@ -5,6 +5,7 @@ from msgspec.structs import replace
 from kmm import labels
 from kmm.api.core import Node
 from kmm.rules import taints
+from kmm.rules.coming_kernels import stranded_by_reboot
 from kmm.rules.module.conditions import HOW_TO_FINISH
 from kmm.rules.module.ledger import group_of
 from kmm.rules.module.resolved import ResolvedModule
@@ -38,6 +39,8 @@ def with_turn(
         return decision
     if skipped := opted_out(module, node) or _obstacle(module, node):
         return replace(decision, reason=skipped)
+    if stranding := _reboot_would_strand(module, node, turn):
+        return replace(decision, reason=stranding)
     if not module.drain and node.blocking_upgrade and disturbs_users(module, node, turn.goal):
         pods = name_users(node.blocking_upgrade)
         return replace(
@@ -131,6 +134,18 @@ def _obstacle(module: ResolvedModule, node: ModuleOnNode) -> Reason | None:
     if pressure := node_pressure(node.node):
         return Reason(State.SKIPPED, pressure.detail)
     return None
+
+
+def _reboot_would_strand(module: ResolvedModule, node: ModuleOnNode, turn: Turn) -> Reason | None:
+    """The reboot would bring up the node's newest kernel. The way back never waits for that."""
+    if module.policy.reload != "Reboot" or turn.purpose is not Purpose.UPGRADE:
+        return None
+    loaded, stranded = kernel_state.loaded_now(node), next(stranded_by_reboot(node.node), None)
+    if stranded is None or loaded is None or same_driver(loaded, turn.goal):
+        return None
+    other, newest = stranded
+    why = f"it would boot {newest.kernel}, for which the Module {other} has no driver yet"
+    return Reason(State.SKIPPED, f"{why}; see `kmm kernels`")
 
 
 def _may_be_canary(module: ResolvedModule, node: ModuleOnNode, turn: Turn) -> bool:

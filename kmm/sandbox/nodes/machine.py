@@ -33,6 +33,9 @@ class Machine:
         self.kernel = kernel
         self.next_kernel = ""
         """What its next boot runs, if not the same."""
+        self.installed_kernels: set[str] = set()
+        """Those that its package manager has installed, besides the one that it runs."""
+        self.kernel_reports = 0
         self.earlier_kernels: set[str] = set()
         self.boot_id = str(uuid.uuid4())
         self.loaded: dict[Key, str] = {}

@@ -112,6 +112,14 @@ class SimulatedNode(Machine):
             self.pressure = self.pressure | {condition} if present else self.pressure - {condition}
             self.heartbeat()
 
+    def install_kernel(self, kernel: str) -> None:
+        """Install the kernel that the next boot runs, in place of the last one. "" removes that."""
+        with self.lock:
+            self.installed_kernels.discard(self.next_kernel)
+            self.installed_kernels |= {self.kernel, kernel} - {""}
+            self.next_kernel = kernel
+        self._wake(self.name)
+
     def prune_image(self, image: str) -> None:
         """Remove an image, as the kubelet's garbage collection does."""
         with self.lock:

@@ -10,6 +10,7 @@ from kmm import labels
 from kmm.api.module import MODULES
 from kmm.sandbox.nodes import checker, invariants
 from kmm.sandbox.nodes.faults import Faults
+from kmm.sandbox.nodes.kernel_watcher import watch_kernels
 from kmm.sandbox.nodes.machine import Machine
 from kmm.sandbox.nodes.objects import Container, Pod
 from kmm.sandbox.nodes.podrun import RUNNING, ContainerRun, Exit, Outcome, PodRun
@@ -38,6 +39,8 @@ class Programs:
                 return outcome
         if error := self._start_error(machine, run, container):
             return error
+        if labels.KERNEL_WATCHER in pod.metadata.labels:
+            return watch_kernels(machine, run, container)
         if container in run.init:
             return Exit()
         if labels.HEALTH_CHECK in pod.metadata.labels:

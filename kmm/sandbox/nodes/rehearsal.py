@@ -91,7 +91,7 @@ class Rehearsal:
         elif name == "disk-pressure":
             node.set_pressure("DiskPressure", value == "true")
         elif name == "next-kernel":
-            node.next_kernel = value or ""
+            node.install_kernel(value or "")
         elif name == "reboot":
             node.reboot_requested |= value is not None
         elif name == "join" and value:
