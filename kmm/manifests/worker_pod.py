@@ -129,7 +129,7 @@ def _yaml(value: object) -> str:
     return msgspec.yaml.encode(value).decode()
 
 
-def _extractor(action: str, entry: Entry, node: Node) -> Json:
+def extractor(action: str, entry: Entry, kernel: str) -> Json:
     # An unloader needs what was loaded, not what the tag means today.
     policy = entry.config.image_pull_policy
     if not policy or (action == "Unload" and policy == "Always"):
@@ -137,8 +137,8 @@ def _extractor(action: str, entry: Entry, node: Node) -> Json:
     modprobe = entry.config.modprobe
     arguments = (
         modprobe.root.strip("/"),
-        node.kernel,
-        node.status.node_info.kernel_version,
+        kernel.removesuffix("+"),
+        kernel,
         modprobe.firmware_path.strip("/"),
         modprobe.modprobed_dir.strip("/"),
     )
@@ -247,7 +247,7 @@ def kmod_containers(
         "volumes": volumes,
     }
     if action != "Unload" or not entry.unload_from:
-        spec["initContainers"] = [_extractor(action, entry, node)]
+        spec["initContainers"] = [extractor(action, entry, node.status.node_info.kernel_version)]
     return spec
 
 

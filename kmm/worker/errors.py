@@ -11,5 +11,9 @@ class PartlyUnloaded(WorkerError):
     exit_code = 3
 
 
+class Oopsed(WorkerError):
+    """The Module's own code has oopsed. An unload might hang."""
+
+
 class InTreeBusy(WorkerError):
     """A module of inTreeModulesToRemove would not go."""

@@ -35,6 +35,8 @@ class FirmwareFolder:
     def check(self, source: Path) -> None:
         for name in _names(source):
             place = self.path / name
+            if os.path.lexists(self._claim / name):
+                continue  # The Module's unload takes that away.
             if _is_folder(source / name):
                 if os.path.lexists(place) and not place.is_dir():
                     raise WorkerError(f"the firmware folder {place} is a file on the node")

@@ -16,14 +16,18 @@ from kmm.worker.records import RecordFile
 
 
 class Job:
-    def __init__(self, entry: Entry, firmware_path: Path | None, root: Path) -> None:
+    def __init__(
+        self, entry: Entry, firmware_path: Path | None, root: Path, release: str = ""
+    ) -> None:
         self.entry = entry
+        self.release = release or os.uname().release
+        """The kernel to load into. Only a check may name another than the running one."""
         self.spec = entry.config.modprobe
         self.key = f"{entry.namespace}.{entry.name}"
         self.root = root
         self.kernel = Kernel(root)
         self.records = RecordFile(root / "run/kmm", self.kernel.boot_id)
-        self.node_modules = NodeModules(root)
+        self.node_modules = NodeModules(root, self.release)
         folders = map(Path, firmware_folders(str(firmware_path)) if firmware_path else ())
         self.firmware_folders = [
             FirmwareFolder(path, self.key, self.kernel.boot_id) for path in folders if path.is_dir()
@@ -75,7 +79,9 @@ class Job:
         if asked.isdisjoint(needed):
             if self.spec.raw_args.load:
                 return tuple(needed[-1:])
-            asked = set(modprobe.resolve_alias(self.module_tree, self.spec.module_name))
+            asked = set(
+                modprobe.resolve_alias(self.module_tree, self.release, self.spec.module_name)
+            )
         return tuple(name for name in needed if name in asked)
 
     def install_modprobe_config(self, folder: str) -> None:
@@ -116,7 +122,7 @@ class Job:
         if self.spec.modprobed_dir:
             kept += self.from_image(self.spec.modprobed_dir).iterdir()
         if self.spec.raw_args.load or self.spec.raw_args.unload:
-            kept += (self.module_tree / "lib/modules" / os.uname().release).glob("modules.*")
+            kept += (self.module_tree / "lib/modules" / self.release).glob("modules.*")
         shutil.rmtree(self.kept_image, ignore_errors=True)
         for file in kept:
             if file.is_file() and not file.is_symlink():

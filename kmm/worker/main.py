@@ -11,9 +11,10 @@ from pathlib import Path
 import msgspec
 
 from kmm.api.nmc import Entry
-from kmm.api.worker_report import MAX_BYTES, WorkerReport
-from kmm.worker import leftovers
+from kmm.api.worker_report import MAX_BYTES, Finding, WorkerReport
+from kmm.worker import leftovers, oops
 from kmm.worker.check.findings import Refused
+from kmm.worker.check.steps import check_for_coming_kernel, check_upgrade
 from kmm.worker.errors import WorkerError
 from kmm.worker.job import Job
 from kmm.worker.kernel import Kernel
@@ -33,6 +34,9 @@ def main(argv: Sequence[str], root: Path = Path("/")) -> int:
                 raise WorkerError("KMM_BOOT_ID is not set, so the node would reboot for ever")
             if intended_boot == boot:
                 reboot(root)
+        elif args.action not in ("load", "unload"):
+            is_late = intended_boot and intended_boot != boot and args.action != "check-kernel"
+            _leave_message(root, (WorkerReport() if is_late else _look(args, root)).encode())
         elif intended_boot and intended_boot != boot:
             raise WorkerError("the node has rebooted since this worker was made")
         else:
@@ -61,13 +65,41 @@ def _kmod(args: argparse.Namespace, root: Path) -> WorkerReport:
     return WorkerReport(recorded, earlier, "; ".join(job.warnings), firmware_folder)
 
 
+def _look(args: argparse.Namespace, root: Path) -> WorkerReport:
+    """These actions change nothing, and succeed whatever they find."""
+    entry = _read_entry(args.config)
+    release = entry.config.kernel_version if args.action == "check-kernel" else ""
+    job, findings = Job(entry, args.firmware_path, root, release), tuple[Finding, ...]()
+    try:
+        if args.action == "read-log":
+            return oops.read_log(job)
+        if args.action == "check-kernel":
+            check_for_coming_kernel(job)
+        else:
+            check_upgrade(job, args.leaving, by_reboot=args.after_reboot)
+    except Refused as refusal:
+        print(_for_the_log(refusal), file=sys.stderr)
+        findings = refusal.findings
+    except (WorkerError, OSError) as error:
+        job.warn(f"the check could not finish: {error}")
+    return WorkerReport(warning="; ".join(job.warnings), findings=findings)
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m kmm.worker")
     commands = parser.add_subparsers(dest="command", required=True)
-    kmod = commands.add_parser("kmod", help="load or unload a Module's kernel modules")
-    kmod.add_argument("action", choices=["load", "unload"])
+    kmod = commands.add_parser("kmod", help="load, unload or check a Module's kernel modules")
+    kmod.add_argument("action", choices=["load", "unload", "check", "check-kernel", "read-log"])
     kmod.add_argument("config", type=Path, help="a NodeModulesConfig entry's config, as YAML")
     kmod.add_argument("--firmware-path", type=Path, help="where the kernel looks for firmware")
+    kmod.add_argument(
+        "--leaving",
+        action="append",
+        default=[],
+        metavar="NAMESPACE.NAME",
+        help="for check: another Module that is unloaded first",
+    )
+    kmod.add_argument("--after-reboot", action="store_true", help="for check: nothing is unloaded")
     commands.add_parser("reboot", help="reboot the node, if it is still in the boot $KMM_BOOT_ID")
     return parser
 

@@ -49,13 +49,13 @@ def files_needed(arguments: Sequence[str]) -> tuple[list[Path], bool]:
     return list(dict.fromkeys(files)), has_command
 
 
-def files_on_the_node(names: Sequence[str]) -> list[Path]:
+def files_on_the_node(release: str, names: Sequence[str]) -> list[Path]:
     """Return the files of these modules in the node's own /lib/modules, and all that they need."""
-    return inserted_files(_capture("--show-depends", "-a", "--", *names)) if names else []
+    return inserted_files(_capture("--show-depends", "-aS", release, "--", *names)) if names else []
 
 
-def resolve_alias(tree: Path, name: str) -> list[str]:
-    return _capture("-qRd", tree, "--", name).stdout.split()
+def resolve_alias(tree: Path, release: str, name: str) -> list[str]:
+    return _capture("-qRd", tree, "-S", release, "--", name).stdout.split()
 
 
 def config_lines(folder: Path, command: str) -> list[str]:

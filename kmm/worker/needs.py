@@ -1,6 +1,5 @@
 """Which kernel modules a load needs, and where their files are."""
 
-import os
 from pathlib import Path
 
 import msgspec
@@ -44,12 +43,14 @@ class Needs(msgspec.Struct, frozen=True):
 
 def find_needs(job: Job) -> Needs:
     """Ask modprobe, and unpack the files that it names."""
-    modules = job.module_tree / "lib/modules" / os.uname().release
+    modules = job.module_tree / "lib/modules" / job.release
     if not (job.spec.raw_args.load or modules.is_dir()):
         raise WorkerError(f"the image has no modules for this kernel in {_in_image(job, modules)}")
     files, descriptions, inside = {}, {}, {}
-    named, has_install_command = modprobe.files_needed(job.load_arguments)
+    named, has_install_command = modprobe.files_needed(["-S", job.release, *job.load_arguments])
     for file in named:
+        if not (job.node_modules.folder.is_dir() or file.resolve().is_relative_to(job.image)):
+            continue  # The image links to the modules of a kernel that is not installed yet.
         if not file.exists():
             raise WorkerError(f"the image lacks {_in_image(job, file)}, which modules.dep lists")
         module_file.unpack_in_place(file, job.image)

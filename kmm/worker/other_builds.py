@@ -27,13 +27,17 @@ def remove(job: Job, files: Files) -> None:
         modprobe.check(modprobe.remove_only(name), f"cannot remove an earlier build of {name}: ")
 
 
-def obstacle(job: Job, name: str, leaving: Collection[str] = ()) -> str:
-    """Say why the worker could not replace it once the `leaving` modules are gone, if so."""
+def obstacle(job: Job, name: str, leaving: Collection[str] = (), *, drained: bool = False) -> str:
+    """Say why the worker could not replace it once the `leaving` modules are gone, if so.
+
+    On a node that is `drained` by then, only other modules hold it.
+    """
     module, records = job.kernel.modules().get(name), job.records.read()
     if module is None:
         return ""
     ours, modules = records.owns(name, job.kernel), records.users_of(name, besides=job.key)
-    in_use = module.users > sum(holder in leaving for holder in module.holders)
+    users = len(module.holders) if drained else module.users
+    in_use = users > sum(holder in leaving for holder in module.holders)
     return message(name, module, modules, ours=ours) if not ours or modules or in_use else ""
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import msgspec
 
-from kmm.api.nmc import Entry
+from kmm.api.nmc import Entry, ModuleConfig
 from kmm.worker.kernel import Build, Kernel, module_name
 
 
@@ -28,6 +28,15 @@ class Load(msgspec.Struct, frozen=True):
         return [self.renamed.get(name, name) for name in map(module_name, file_names)]
 
 
+class LogMark(msgspec.Struct, frozen=True):
+    """Where in the kernel's log a load began."""
+
+    position: str
+    modules: tuple[str, ...]
+    """The Module's own code, without the distribution's modules that it needs."""
+    config: ModuleConfig
+
+
 class Records(msgspec.Struct):
     boot_id: str
     loads: dict[str, Load] = {}
@@ -41,6 +50,8 @@ class Records(msgspec.Struct):
     """The value of firmware_class.path that a loader replaced."""
     displaced: dict[str, tuple[str, ...]] = {}
     """By Module: the in-tree modules that are out for its sake. They stay out during an upgrade."""
+    log_marks: dict[str, LogMark] = {}
+    """By Module: that of its latest load, also if that has failed or was unloaded."""
 
     def displace(self, module: str, names: Iterable[str]) -> None:
         self.displaced[module] = tuple(sorted({*self.displaced.get(module, ()), *names}))

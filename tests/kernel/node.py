@@ -17,11 +17,18 @@ from dataclasses import dataclass
 
 import msgspec
 
+from informers.resource import Key, Meta
 from kmm.api.core import Node as NodeObject
+from kmm.api.module import Module, ModuleSpec
 from kmm.api.nmc import Entry
+from kmm.api.rollout import UpgradePolicy
 from kmm.api.worker_report import WorkerReport
+from kmm.manifests.kernel_check_pod import kernel_check_pod
+from kmm.manifests.kernel_log_pod import kernel_log_pod
+from kmm.manifests.pull_pod import pull_pod
 from kmm.manifests.settings import Settings
 from kmm.manifests.worker_pod import worker_pod
+from kmm.rules.module.resolved import ResolvedModule
 from tests.e2e import images
 from tests.e2e.vm import run
 from tests.kernel.vm import boot, kernel_release
@@ -97,14 +104,42 @@ class Node:
         unloader = entry(image, name, {"unloadFrom": unload_from, **(fields or {})}, **options)
         return self.finish(self.start("Unload", unloader))
 
+    def check(self, image, name="gpu", leaving=(), reload="Unload", **options):
+        """Run a pull Pod with its check, and return the findings as text."""
+        new = entry(image, name, **options)
+        spec = ModuleSpec(selector={}, upgrade_policy=UpgradePolicy(reload=reload))
+        module = ResolvedModule(new.key, Module(Meta(name, new.namespace), spec))
+        others = [Key(new.namespace, each) for each in leaving]
+        report = self.report_of(pull_pod(module, [], self._object, self._settings, new, others))
+        assert not report.warning
+        return [f"{each.fault}: {each.message}" for each in report.findings]
+
+    def check_kernel(self, image, name="gpu", kernel="", **options):
+        new = entry(image, name, config={"kernelVersion": kernel or kernel_release()}, **options)
+        return self.report_of(kernel_check_pod(new, "check", None, self._settings, node="vm"))
+
+    def read_log(self, name="gpu"):
+        reader = kernel_log_pod(entry("gone", name), self._object, "log", None, self._settings)
+        return self.report_of(reader)
+
+    def report_of(self, pod):
+        return self.finish(self._start(pod)).report
+
     def start(self, action, entry):
         """Start a worker Pod in the background, and return its folder in the VM."""
+        return self._start(worker_pod(action, entry, self._object, None, self._settings))
+
+    @property
+    def _object(self):
         info = {"kernelVersion": kernel_release(), "bootID": self.boot_id}
-        node = msgspec.convert(
-            {"metadata": {"name": "vm"}, "status": {"nodeInfo": info}}, NodeObject
-        )
-        settings = Settings("worker", "", "", 0, "spc_t", self.firmware_host_path, 0)
-        pod = worker_pod(action, entry, node, None, settings)
+        node = {"metadata": {"name": "vm"}, "status": {"nodeInfo": info}}
+        return msgspec.convert(node, NodeObject)
+
+    @property
+    def _settings(self):
+        return Settings("worker", "", "", 0, "spc_t", self.firmware_host_path, 0)
+
+    def _start(self, pod):
         folder, spec = f"/pods/{next(self._numbers)}", pod["spec"]
         lines = [f"mkdir {folder}", f"cd {folder}", ": > message"]
         for volume in spec.get("volumes", ()):
@@ -152,6 +187,8 @@ class Node:
             ]
             if mount.get("readOnly"):
                 lines.append(f"mount -o remount,bind,ro $(realpath {target})")
+        if container.get("securityContext", {}).get("readOnlyRootFilesystem"):
+            lines.append(f"mount -o remount,bind,ro $(realpath {name})")
         defaults = self._worker["config"]
         env = defaults["Env"] + [
             f"{each['name']}={each['value']}" for each in container.get("env", ())

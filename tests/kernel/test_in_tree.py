@@ -83,6 +83,13 @@ def test_it_comes_back_when_the_upgrades_image_has_nothing_for_this_kernel(node)
     assert (failed.code, drivers(node)) == (1, IN_TREE)
 
 
+def test_it_comes_back_when_the_module_leaves_between_the_unload_and_the_load(node):
+    node.load("v1", **REPLACES)
+    node.unload("v1", **UPGRADE)
+    left = node.unload("gone", unload_from="RecordIfAny", **REPLACES)
+    assert (left.code, drivers(node)) == (0, IN_TREE)
+
+
 def test_it_comes_back_with_a_version_that_no_longer_lists_it(node):
     node.load("v1", **REPLACES)
     node.unload("v1", **UPGRADE)

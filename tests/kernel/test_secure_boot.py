@@ -32,6 +32,17 @@ def test_a_trusted_key_loads(node, image, tmp_path, flags):
     assert (node.unload(signed, **REPLACES).code, drivers(node)) == (0, {"dummy": DISTRIBUTION})
 
 
+def test_the_pull_pod_refuses_them_while_the_modules_own_driver_serves(node, image, tmp_path):
+    trusted = signing(*secure_boot_key(tmp_path))
+    assert node.load(image(script=trusted)).code == 0
+    enforced = "image: core is not signed, and the kernel enforces signatures"
+    assert node.check(image("2")) == node.check(image("1")) == [enforced]
+    [finding] = node.check(image("2", script=foreign_key(tmp_path)))
+    assert finding.startswith("image: core is signed with a key")
+    assert node.check(image("2", script=trusted)) == []
+    assert drivers(node) == {"gpu": "1", "core": "1"}
+
+
 def unsigned(_folder):
     return ""
 

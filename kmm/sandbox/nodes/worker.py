@@ -79,7 +79,7 @@ class SimulatedWorker:
         if machine.has_oopsed(module):
             quote = machine.kernel_log[module].oops
             return Exit(
-                1, f"{name} has oopsed, so the node needs a reboot; the kernel says: {quote}"
+                1, f"the driver has oopsed, so the node needs a reboot; the kernel says: {quote}"
             )
         if findings := [*checker.load_obstacles(self.faults, machine, config)]:
             return Exit(1, "; ".join(each.message for each in findings))

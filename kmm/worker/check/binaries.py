@@ -8,7 +8,7 @@ from kmm.api.worker_report import Fault, Finding
 from kmm.worker import module_file
 from kmm.worker.check import signatures
 from kmm.worker.check.binary import Binary, read_binary
-from kmm.worker.check.kernel_abi import KernelAbi, read_kernel_abi
+from kmm.worker.check.kernel_abi import KernelAbi, read_installed_abi, read_kernel_abi
 from kmm.worker.job import Job
 from kmm.worker.module_file import Match
 from kmm.worker.needs import Needs
@@ -22,11 +22,12 @@ _LAYOUT = "module_layout"
 """The symbol whose version stands for the kernel's struct module. Every module must agree on it."""
 
 
-def findings(job: Job, needs: Needs, leaving: Sequence[str]) -> Iterator[Finding]:
+def for_running_kernel(job: Job, needs: Needs, leaving: Sequence[str]) -> Iterator[Finding]:
     """Judge the files as the kernel will once the `leaving` modules are gone."""
     if needs.has_install_command:
         return  # It may load any file, in any way.
-    staying = job.kernel.modules().keys() - set(leaving)
+    loaded = job.kernel.modules()
+    staying = loaded.keys() - set(leaving)
     binaries = {
         name: read_binary(file)
         for name, file in (needs.from_node | needs.files).items()
@@ -34,21 +35,51 @@ def findings(job: Job, needs: Needs, leaving: Sequence[str]) -> Iterator[Finding
     }
     abi = read_kernel_abi(job, leaving)
     offers = _offers(abi, staying, binaries)
-    forced = any(map(_FORCE.match, job.load_arguments))
+    borrowed = {name for name in staying - needs.files.keys() if loaded[name].out_of_tree}
     for name in [name for name in needs.required if name not in staying]:
-        if (binary := binaries[name]) is None:
-            problem = "is not a kernel module"
-        else:
-            problem = (
-                _wrong_architecture(binary)
-                or ("" if forced else _wrong_kernel(binary, abi))
-                or signatures.problem(job.root, binary.signature)
-                or _missing_symbols(binary, abi, offers)
-                or ("" if forced else _wrong_versions(binary, offers))
-            )
+        binary = binaries[name]
+        problem = _unfit(job, binary, abi, offers)
+        if binary and not problem:
+            problem = signatures.problem(job.root, binary.signature)
         if problem:
             yield Finding(Fault.IMAGE, f"{name} {problem}")
             return  # Those that are built on it would only repeat that.
+        if binary and (problem := _missing_symbols(binary, abi, offers)):
+            # Another Module's next version may bring them.
+            if lenders := ", ".join(sorted(borrowed & set(needs.descriptions[name].depends))):
+                yield Finding(Fault.NODE, f"{name} {problem}; it may need another {lenders}")
+            else:
+                yield Finding(Fault.IMAGE, f"{name} {problem}")
+            return
+
+
+def for_coming_kernel(job: Job, needs: Needs) -> Iterator[Finding]:
+    """Judge the files by what is installed of the kernel. Any of its modules may be loaded."""
+    if needs.has_install_command:
+        return
+    binaries = {name: read_binary(file) for name, file in (needs.from_node | needs.files).items()}
+    abi = read_installed_abi(job)
+    offers = _offers(abi, abi.module_symbols, binaries)
+    for name in needs.required:
+        binary = binaries[name]
+        problem = _unfit(job, binary, abi, offers)
+        # What neither the image nor the node has may come from another Module.
+        if binary and not problem and binaries.keys() >= set(needs.descriptions[name].depends):
+            problem = _missing_symbols(binary, abi, offers)
+        if problem:
+            yield Finding(Fault.IMAGE, f"{name} {problem}")
+            return
+        if binary and name in needs.main and _is_for_another(binary, job.release):
+            built_for = binary.vermagic.partition(" ")[0]
+            job.warn(f"{name} was built for kernel {built_for}, and loads only if their ABIs agree")
+
+
+def _unfit(job: Job, binary: Binary | None, abi: KernelAbi, offers: Offers) -> str:
+    if binary is None:
+        return "is not a kernel module"
+    if (problem := _wrong_architecture(binary)) or any(map(_FORCE.match, job.load_arguments)):
+        return problem
+    return _wrong_kernel(binary, abi, job.release) or _wrong_versions(binary, offers)
 
 
 def _offers(abi: KernelAbi, staying: Collection[str], files: dict[str, Binary | None]) -> Offers:
@@ -71,16 +102,22 @@ def _wrong_architecture(binary: Binary) -> str:
     return f"was built for {next(theirs, 'another architecture')}, but the node is {ours}"
 
 
-def _wrong_kernel(binary: Binary, abi: KernelAbi) -> str:
+def _is_for_another(binary: Binary, kernel: str) -> bool:
+    """Outside the kernel, its name is often spelt without a final plus sign."""
+    release = binary.vermagic.partition(" ")[0]
+    return release not in ("", kernel, f"{kernel}+")
+
+
+def _wrong_kernel(binary: Binary, abi: KernelAbi, kernel: str) -> str:
     """With symbol versions the release does not count. That is how RHEL's kABI works."""
     if not binary.vermagic:
         return ""
-    (release, _, flags), running = binary.vermagic.partition(" "), os.uname().release
+    release, _, flags = binary.vermagic.partition(" ")
     has_versions = binary.versions is not None or "modversions" in flags.split()
     if abi.vermagic and flags != abi.vermagic.partition(" ")[2]:
         return f'has the vermagic "{binary.vermagic.strip()}", not "{abi.vermagic.strip()}"'
-    if release != running and not has_versions:
-        return f"was built for kernel {release}, but the node runs {running}"
+    if _is_for_another(binary, kernel) and not has_versions:
+        return f"was built for kernel {release}, not for {kernel}"
     layouts = {(binary.versions or {}).get(_LAYOUT), abi.versions.get(_LAYOUT)} - {None}
     if len(layouts) > 1:
         return f"was built for kernel {release}, and disagrees with this one about {_LAYOUT}"

@@ -1,7 +1,8 @@
-"""What the running kernel expects of a module, as far as the node lets us know.
+"""What a kernel expects of a module, as far as the node lets us know.
 
 The kernel tells neither its vermagic nor the versions of its symbols. But a module that it has
-loaded agrees with it on both, so those modules' files are witnesses.
+loaded agrees with it on both, so those modules' files are witnesses. For a kernel that is
+installed and not running, the files of its own package are.
 """
 
 import re
@@ -26,9 +27,9 @@ class KernelAbi(msgspec.Struct, frozen=True):
     versions: Versions
     """Those that are known. Only the ones of the kernel's own symbols stay true for certain."""
     exports: frozenset[str] | None
-    """The kernel's own. None if it was built without CONFIG_KALLSYMS_ALL."""
+    """The kernel's own. None if unknown, as without CONFIG_KALLSYMS_ALL."""
     module_symbols: dict[str, set[str]]
-    """By loaded module: all that it may export."""
+    """By module that is or may be loaded: all that it may export."""
 
 
 def read_kernel_abi(job: Job, leaving: Sequence[str]) -> KernelAbi:
@@ -36,11 +37,29 @@ def read_kernel_abi(job: Job, leaving: Sequence[str]) -> KernelAbi:
     others = [name for name in job.kernel.modules() if name not in leaving]
     witnesses = [*_witnesses(job, leaving), *islice(_witnesses(job, others), _MORE_WITNESSES)]
     versions = {name: crc for each in witnesses for name, crc in (each.versions or {}).items()}
-    packaged = _packaged_versions(job)
-    if versions and all(packaged.get(name, crc) == crc for name, crc in versions.items()):
-        versions |= packaged
+    versions |= _packaged_versions(job, versions)
     exports, module_symbols = _kallsyms(job)
     return KernelAbi(witnesses[0].vermagic if witnesses else "", versions, exports, module_symbols)
+
+
+def read_installed_abi(job: Job) -> KernelAbi:
+    """Nothing is known of a kernel that the node does not have."""
+    witness, folder = None, job.node_modules.folder
+    with suppress(WorkerError, OSError, StopIteration):
+        witness = read_binary(next(job.node_modules.stock_files()))
+    versions = dict(witness.versions or {}) if witness else {}
+    packaged = _packaged_versions(job, versions)
+    exports, module_symbols = set(packaged), dict[str, set[str]]()
+    with suppress(OSError):
+        exports.update(re.findall(r" __ksymtab_(\w+)", (folder / "System.map").read_text()))
+    with suppress(OSError):
+        aliases = (folder / "modules.symbols").read_text()
+        for symbol, module in re.findall(r"(?m)^alias symbol:(\S+) (\S+)", aliases):
+            module_symbols.setdefault(module, set()).add(symbol)
+    known = frozenset(exports) if "kfree" in exports else None
+    return KernelAbi(
+        witness.vermagic if witness else "", versions | packaged, known, module_symbols
+    )
 
 
 def _witnesses(job: Job, names: Collection[str]) -> Iterator[Binary]:
@@ -55,12 +74,19 @@ def _witnesses(job: Job, names: Collection[str]) -> Iterator[Binary]:
                     yield binary
 
 
-def _packaged_versions(job: Job) -> Versions:
-    """Red Hat's and SUSE's kernel packages list the version of every symbol."""
-    for file in job.node_modules.folder.glob("symvers.*"):
+def _packaged_versions(job: Job, witnessed: Versions) -> Versions:
+    """Red Hat's and SUSE's kernel packages list every symbol's version, and so do all headers.
+
+    A list counts only if the witnesses agree with it, since it may be of another build.
+    """
+    headers = (f"linux-headers-{job.release}", f"kernels/{job.release}")
+    lists = [job.root / "host/usr/src" / folder / "Module.symvers" for folder in headers]
+    for file in [*job.node_modules.folder.glob("symvers.*"), *lists] if witnessed else ():
         with suppress(WorkerError, OSError), module_file.content(file) as content:
             rows = re.findall(rb"(?m)^0x([0-9a-f]{8})\t(\w+)\tvmlinux\t", content)
-            return {name.decode(): int(crc, 16) for crc, name in rows}
+            listed = {name.decode(): int(crc, 16) for crc, name in rows}
+            if all(listed.get(name, crc) == crc for name, crc in witnessed.items()):
+                return listed
     return {}
 
 
