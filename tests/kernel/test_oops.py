@@ -35,7 +35,7 @@ def name(node, tmp_path_factory):
 
 
 def provoke(node, how, module="faulty"):
-    node.try_sh(f"sh -c 'echo {how} > /sys/module/{module}/parameters/now'")
+    node.vm.try_sh(f"sh -c 'echo {how} > /sys/module/{module}/parameters/now'")
 
 
 def test_a_warning_is_only_quoted_and_only_until_the_next_load(node, faulty):

@@ -54,16 +54,19 @@ def for_running_kernel(job: Job, needs: Needs, leaving: Sequence[str]) -> Iterat
 
 
 def for_coming_kernel(job: Job, needs: Needs) -> Iterator[Finding]:
-    """Judge the files by what is installed of the kernel. Any of its modules may be loaded."""
+    """Judge the files by what is installed of the kernel.
+
+    A dependency that the image lacks may come from another Module, also if the kernel's package
+    has one of that name. So nothing is known about its symbols.
+    """
     if needs.has_install_command:
         return
-    binaries = {name: read_binary(file) for name, file in (needs.from_node | needs.files).items()}
+    binaries = {name: read_binary(file) for name, file in needs.files.items()}
     abi = read_installed_abi(job)
     offers = _offers(abi, abi.module_symbols, binaries)
     for name in needs.required:
         binary = binaries[name]
         problem = _unfit(job, binary, abi, offers)
-        # What neither the image nor the node has may come from another Module.
         if binary and not problem and binaries.keys() >= set(needs.descriptions[name].depends):
             problem = _missing_symbols(binary, abi, offers)
         if problem:
