@@ -1,11 +1,12 @@
 """Keeps a PreflightValidation's verdicts.
 
 It makes a ModuleImagesConfig for each Module and architecture, and reads the verdict from that
-config's status. Such a config is never edited, so its status is always about its spec.
+config's status. Such a config is never edited, so its status is always about its spec. Once an
+image exists, a Pod checks its files.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from typing import Any, Literal
 
@@ -18,14 +19,17 @@ from informers.resource import Key
 from informers.store import Store
 from informers.writes import Action, Create, Delete, Patch, Write
 from kmm import labels
-from kmm.api.core import Node
+from kmm.api.core import PODS, Json, Node, Pod
 from kmm.api.images import MICS, MicSpec, ModuleImagesConfig
 from kmm.api.module import Module
 from kmm.api.preflight import PREFLIGHTS, PreflightValidation, Verification
-from kmm.rules import names
+from kmm.manifests.kernel_check_pod import kernel_check_pod
+from kmm.manifests.settings import Settings
+from kmm.rules import names, pods
 from kmm.rules.images import image_configs
+from kmm.rules.images.jobs import SCHEDULING_SECONDS
 from kmm.rules.images.kernels import ARCHITECTURE_LABEL
-from kmm.rules.module import preflight
+from kmm.rules.module import kernel_check, preflight
 from kmm.rules.module.preflight import Result
 from kmm.rules.module.resolved import ResolvedModule
 from kmm.rules.text import truncate
@@ -39,16 +43,24 @@ class ModulePlan:
     configs: Sequence[ModuleImagesConfig] = ()
     """The existing configs that are still in use."""
     writes: Sequence[Write] = ()
+    checks: Sequence[Pod] = ()
+    """The existing Pods that are still in use."""
 
 
 class PreflightReconciler:
     def __init__(
-        self, caches: Caches, preflights: Store[PreflightValidation], writer: Writer
+        self,
+        caches: Caches,
+        preflights: Store[PreflightValidation],
+        writer: Writer,
+        settings: Settings,
     ) -> None:
         self._caches = caches
         self._preflights = preflights
         self._writer = writer
+        self._settings = settings
         self._configs_of = caches.mics.index(_preflight_of)
+        self._checks_of = caches.pods.index(_preflight_of)
 
     def watches(self) -> Iterable[Watch[Any, Key]]:
         after_node = self._after_node_change
@@ -57,6 +69,7 @@ class PreflightReconciler:
             Watch(self._caches.modules, self._after_module_change),
             Watch(self._caches.nodes, after_node, delay=COALESCE_SECONDS, predicate=after_node),
             Watch(self._caches.mics, each(_preflight_of), delay=0.2),
+            Watch(self._caches.pods, each(_preflight_of), delay=0.2),
         ]
 
     def _after_module_change(self, old: Module | None, new: Module | None) -> list[Key]:
@@ -74,17 +87,23 @@ class PreflightReconciler:
         validation, configs = self._preflights.get(key), self._configs_of[key]
         if validation and validation.metadata.deleting:
             validation = None
-        plans = self._plan_modules(validation, configs) if validation else {}
-        outcome = self._writer.apply((key, "configs"), plan_configs(plans, configs))
+        checks = self._checks_of[key]
+        plans = self._plan_modules(validation, configs, checks) if validation else {}
+        outcome = self._writer.apply((key, "configs"), plan_configs(plans, configs, checks))
         # The status quotes a config that cannot be created, so it is planned second.
         now = f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}"
         status = plan_status(validation, plans, outcome.failures, now) if validation else []
         recorded = self._writer.apply(key, status)
         outcome.errors += recorded.errors
-        return outcome.requeue(recorded.retry_after)
+        # A Pod that no node takes, or that is due for another try, brings no event.
+        is_open = any(plan.checks and plan.result.status != "Success" for plan in plans.values())
+        return outcome.requeue(recorded.retry_after, SCHEDULING_SECONDS if is_open else None)
 
     def _plan_modules(
-        self, validation: PreflightValidation, configs: Sequence[ModuleImagesConfig]
+        self,
+        validation: PreflightValidation,
+        configs: Sequence[ModuleImagesConfig],
+        checks: Sequence[Pod],
     ) -> dict[Key, ModulePlan]:
         modules = [module.metadata for module in self._caches.modules.all()]
         absent = preflight.absent_modules(validation.spec, modules)
@@ -92,8 +111,9 @@ class PreflightReconciler:
         for meta in modules:
             if preflight.covers(validation.spec, meta):
                 module = self._caches.resolve(meta.key)
-                plans[meta.key] = plan_module(
-                    validation, module, self._architectures(module), configs
+                plan = plan_module(validation, module, self._architectures(module), configs)
+                plans[meta.key] = plan_checks(
+                    validation, module, plan, checks, self._settings, datetime.now(UTC)
                 )
         return plans
 
@@ -127,12 +147,52 @@ def plan_module(
     return ModulePlan(preflight.worst(results), existing, writes)
 
 
+def plan_checks(
+    validation: PreflightValidation,
+    module: ResolvedModule,
+    plan: ModulePlan,
+    checks: Sequence[Pod],
+    settings: Settings,
+    now: datetime,
+) -> ModulePlan:
+    """Once all of the Module's images exist, have a worker look into each."""
+    if plan.result.status != "Success":
+        return plan
+    existing = {pod.metadata.key: pod for pod in checks}
+    results, writes, kept = [plan.result], [*plan.writes], []
+    for config in plan.configs:
+        if not (entry := kernel_check.entry_for(module, config)):
+            continue
+        image, architecture = entry.config.container_image, config.spec.images[0].architecture
+        selector = module.spec.selector | (
+            {ARCHITECTURE_LABEL: architecture} if architecture else {}
+        )
+        inputs = (config.metadata.uid, entry, selector, settings.worker_image)
+        name = names.unique(f"{module.key.name}-preflight", *inputs)
+        status, reason = Result("InProgress", "")
+        if pod := existing.get(Key(module.key.namespace, name)):
+            status, reason = kernel_check.result_of(pod, now)
+            kept += [] if kernel_check.is_due_again(pod, now) else [pod]
+        else:
+            secret = module.spec.image_repo_secret
+            made = kernel_check_pod(entry, name, secret, settings, node_selector=selector)
+            writes.append(_create_check(validation, module.key, made, image))
+        if status == "InProgress":
+            results.append(Result("InProgress", f"checking {image}"))
+        elif reason:
+            results.append(Result(status, reason if status == "Success" else f"{image}: {reason}"))
+    return replace(plan, result=preflight.worst(results), writes=writes, checks=kept)
+
+
 def plan_configs(
-    plans: Mapping[Key, ModulePlan], configs: Sequence[ModuleImagesConfig]
+    plans: Mapping[Key, ModulePlan], configs: Sequence[ModuleImagesConfig], checks: Sequence[Pod]
 ) -> list[Write]:
     in_use = {config.metadata.uid for plan in plans.values() for config in plan.configs}
     unused = (c for c in configs if c.metadata.uid not in in_use and not c.metadata.deleting)
     deletions = [Write(Delete(MICS, config), [config.metadata.key]) for config in unused]
+    kept = {pod.metadata.uid for plan in plans.values() for pod in plan.checks}
+    spent = (p for p in checks if p.metadata.uid not in kept and pods.awaits_deletion(p.metadata))
+    deletions += [Write(Delete(PODS, pod), [pod.metadata.key]) for pod in spent]
     return [*(write for plan in plans.values() for write in plan.writes), *deletions]
 
 
@@ -166,9 +226,19 @@ def _create(validation: PreflightValidation, module: Key, spec: MicSpec) -> Writ
         "labels": {labels.MODULE_NAME: module.name},
         "ownerReferences": [PREFLIGHTS.as_owner(validation)],
     }
-    fields = {"module": str(module), "image": spec.images[0].image}
-    action = Action("preflight", f"{PREFLIGHTS.kind} {validation.metadata.name} asks", fields)
+    action = _action(validation, module, spec.images[0].image)
     return Write(Create(MICS, {"metadata": metadata, "spec": spec}), [module], [action])
+
+
+def _create_check(validation: PreflightValidation, module: Key, pod: Json, image: str) -> Write:
+    metadata = pod["metadata"] | {"ownerReferences": [PREFLIGHTS.as_owner(validation)]}
+    action = _action(validation, module, image)
+    return Write(Create(PODS, pod | {"metadata": metadata}), [module], [action])
+
+
+def _action(validation: PreflightValidation, module: Key, image: str) -> Action:
+    fields = {"module": str(module), "image": image}
+    return Action("preflight", f"{PREFLIGHTS.kind} {validation.metadata.name} asks", fields)
 
 
 def _is_for(config: ModuleImagesConfig, validation: PreflightValidation, module: Key) -> bool:
@@ -177,8 +247,8 @@ def _is_for(config: ModuleImagesConfig, validation: PreflightValidation, module:
     return is_ours and not config.metadata.deleting and image_configs.module_of(config) == module
 
 
-def _preflight_of(config: ModuleImagesConfig) -> list[Key]:
-    owner = config.metadata.controller
+def _preflight_of(made: ModuleImagesConfig | Pod) -> list[Key]:
+    owner = made.metadata.controller
     return [Key("", owner.name)] if owner and owner.kind == PREFLIGHTS.kind else []
 
 

@@ -71,7 +71,9 @@ def controllers(
         claims = ClusterClaimsReconciler(caches.nodes, cache.watch(CLUSTER_CLAIMS), writer())
         by_mode = Controller("cluster-claims", claims)
     else:
-        by_mode = Controller("preflight", PreflightReconciler(caches, preflights, writer()))
+        by_mode = Controller(
+            "preflight", PreflightReconciler(caches, preflights, writer(), settings)
+        )
     return [
         reporting("module", ModuleReconciler(*shared, writer()), workers=2),
         # With one worker, two DRA drivers cannot pick the same host port.

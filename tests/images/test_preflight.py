@@ -30,18 +30,21 @@ def test_the_command_tells_how_every_module_would_fare_and_touches_no_driver(clu
     add_keys(cluster)
     expected = {
         "prebuilt": ("Success", "exists", {}),
+        "unfit": ("Failure", "was built for kernel 5", {}),
         "absent": ("Failure", "does not exist", {}),
         "builds": ("Success", "neither signed nor pushed", {"build": BUILD, "sign": SIGN}),
         "broken": ("Failure", "no headers", {"build": BUILD}),
         "unmapped": ("Failure", "no kernel mapping", {"kernelMappings": [{"regexp": "^6"}]}),
     }
     cluster.faults.push(f"{REPOSITORY}:prebuilt-{COMING}")
+    cluster.faults.push(f"{REPOSITORY}:unfit-{COMING}")
+    cluster.faults.bad_image("gpu was built for kernel 5", f"*:unfit-{COMING}")
     for name, (_, _, how) in expected.items():
         cluster.faults.push(f"{REPOSITORY}:{name}-{node.kernel}")
         cluster.create(module(name, f"{REPOSITORY}:{name}-$KERNEL_FULL_VERSION", **how))
     cluster.create(build.module("plugin", devicePlugin=build.device_plugin()))
     expected["plugin"] = ("Success", "no kernel module", {})
-    eventually(lambda: len(node.loaded) == 5)
+    eventually(lambda: len(node.loaded) == 6)
 
     result = preflight(cluster, f"{COMING}+")
     rows = {line.split()[1]: line for line in result.stdout.splitlines()[1:]}
@@ -50,11 +53,11 @@ def test_the_command_tells_how_every_module_would_fare_and_touches_no_driver(clu
         assert rows[name].split()[2] == status
         assert reason in rows[name]
     assert result.returncode == 1
-    assert "3 of 6 Modules would fail" in result.stderr
+    assert "4 of 7 Modules would fail" in result.stderr
     assert jobs.destinations == []
-    assert sum(each.what in ("load", "unload") for each in node.history) == 5
+    assert sum(each.what in ("load", "unload") for each in node.history) == 6
     assert cluster.list("pfv") == []
-    eventually(lambda: len(cluster.list("mic")) == 5 and len(cluster.pods()) == 1)
+    eventually(lambda: len(cluster.list("mic")) == 6 and len(cluster.pods()) == 1)
 
 
 def test_the_command_says_what_it_is_waiting_for(cluster, tmp_path):

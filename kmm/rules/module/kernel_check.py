@@ -1,12 +1,38 @@
-"""What the Pod that checks an image for a coming kernel has found."""
+"""What a Pod checks for a coming kernel, and what it has found."""
 
 from datetime import datetime
 
+from msgspec.structs import replace
+
 from kmm.api.core import Pod
+from kmm.api.images import ModuleImagesConfig
+from kmm.api.nmc import Entry
 from kmm.api.worker_report import WorkerReport
 from kmm.rules.images.jobs import Job, Stage
+from kmm.rules.images.pipeline import LAST_RETRY_SECONDS
+from kmm.rules.module.ledger import Group
 from kmm.rules.module.preflight import Result
+from kmm.rules.module.resolved import ResolvedModule
 from kmm.rules.text import truncate
+
+
+def entry_for(module: ResolvedModule, config: ModuleImagesConfig) -> Entry | None:
+    """Return what would be loaded from a preflight's image. One that was not pushed has none."""
+    image = config.spec.images[0]
+    if any(state.message for state in config.status.images_states):
+        return None
+    group = Group(image.kernel_version, image.architecture)
+    entry = module.entry(module.revision(module.revision_id, group))
+    if entry is None or entry.config.image_pull_policy == "Never":
+        return entry
+    # One node's copy says nothing of what the others will get.
+    return replace(entry, config=replace(entry.config, image_pull_policy="Always"))
+
+
+def is_due_again(pod: Pod, now: datetime) -> bool:
+    """A better image may have been pushed under the same tag."""
+    has_failed = result_of(pod, now).status == "Failure"
+    return has_failed and Job(Stage.PULL, pod).age(now) >= LAST_RETRY_SECONDS
 
 
 def result_of(pod: Pod, now: datetime) -> Result:

@@ -18,6 +18,7 @@ PHRASES = {
     "push": ("pushed {detail}", ""),
     "load": ("loaded the kernel module from {detail}", "green"),
     "unload": ("unloaded the kernel module", "yellow"),
+    "refuse": ("checked the image, and refused it: {detail}", "red"),
     "load-failed": ("failed to load {detail}", "red"),
     "plugin-start": ("started the plugin of {subject}", ""),
     "plugin-stop": ("stopped the plugin of {subject}", ""),

@@ -2,6 +2,7 @@
 
 import json
 import re
+import time
 from collections.abc import Iterable, Iterator, Sequence
 
 import msgspec
@@ -25,7 +26,8 @@ from kmm.sandbox.processes import wait_for
 
 # Other kinds are of no use to a simulated node, and a webhook would make the server call out.
 _APPLIED_KINDS = ("ServiceAccount", "ConfigMap", "Secret")
-_MODPROBE_ERROR = "modprobe: ERROR: could not insert the module: Exec format error"
+_MODPROBE_ERROR = "modprobe: ERROR: could not insert the module: No such device"
+_FINDING = "the module was built for another kernel"
 
 
 def tell(modules: Sequence[Module], documents: Sequence[Json], show: Show) -> None:
@@ -124,7 +126,7 @@ class _Story:
     def upgrade(self) -> None:
         for module in self._modules:
             if module.spec.module_loader and module.spec.upgrade_policy.strategy == "Rolling":
-                self._upgrade_twice(module)
+                self._roll_out(module)
                 return
 
     def take_down(self) -> None:
@@ -160,7 +162,7 @@ class _Story:
     def _stored(self) -> set[Key]:
         return {module.metadata.key for module in self._client.list(MODULES)}
 
-    def _upgrade_twice(self, module: Module) -> None:
+    def _roll_out(self, module: Module) -> None:
         key = module.metadata.key
         self._narrator.heading(f"Upgrade {key}: one edit of its image")
         self._narrator.say("One node goes first, as the canary. The others follow once it passes")
@@ -177,17 +179,31 @@ class _Story:
         self._narrator.follow(self._fleet, "the upgrade", upgraded)
         self._narrator.say("Every node runs the new driver", "green")
 
-        self._narrator.heading(f"Upgrade {key} again, to an image that does not load")
+        def fail(suffix: str, cause: str) -> None:
+            self._edit(module, suffix, progressDeadlineSeconds=8)
+
+            def has_stopped() -> bool:
+                rollout = (self._client.get(MODULES, key) or module).status.rollout
+                degraded = self._degraded(key)
+                is_quoted = degraded is not None and cause in degraded.message
+                return bool(rollout and rollout.failure) and is_quoted and upgraded()
+
+            self._narrator.follow(self._fleet, "the rollout to stop", has_stopped)
+            if degraded := self._degraded(key):
+                self._narrator.say(f"Degraded: {degraded.message}", "red")
+
+        self._narrator.heading(f"Upgrade {key} to an image that was built for another kernel")
+        self._fleet.faults.bad_image(_FINDING, image="*-misbuilt")
+        began = time.monotonic()
+        fail("misbuilt", _FINDING)
+        since = {each.what for each in self._fleet.history() if each.time > began}
+        if harm := since & {"unload", "load-failed", "plugin-stop", "holder-stop", "boot"}:
+            raise SandboxError(f"the check should spare every node, but there was {sorted(harm)}")
+        self._narrator.say("That cost no node: nothing was drained or unloaded", "green")
+
+        self._narrator.heading(f"Upgrade {key} to a driver whose init fails, which no check sees")
         self._fleet.faults.fail_load(_MODPROBE_ERROR, image="*-broken")
-        self._edit(module, "broken", progressDeadlineSeconds=8)
-
-        def rolled_back() -> bool:
-            rollout = (self._client.get(MODULES, key) or module).status.rollout
-            return bool(rollout and rollout.failure and self._degraded(key)) and upgraded()
-
-        self._narrator.follow(self._fleet, "the rollback", rolled_back)
-        if degraded := self._degraded(key):
-            self._narrator.say(f"Degraded: {degraded.message}", "red")
+        fail("broken", _MODPROBE_ERROR)
         tried = sorted({each.node for each in self._fleet.history() if each.what == "load-failed"})
         if len(tried) != 1:
             raise SandboxError(f"the bad image should reach one node, and reached {tried}")
