@@ -75,6 +75,10 @@ class FirmwareFolder:
         if not self._claims():
             shutil.rmtree(self._ledger, ignore_errors=True)
 
+    def take_over_from(self, module: str) -> None:
+        with suppress(FileNotFoundError):
+            self._claim.with_name(f"{self._boot_id}_{module}").rename(self._claim)
+
     def adopt(self, source: Path) -> None:
         """Claim the files of `source` that a worker without this bookkeeping has copied."""
         self._claim.mkdir(parents=True, exist_ok=True)

@@ -5,6 +5,8 @@ import shutil
 from itertools import pairwise
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from kmm.api.firmware_folders import firmware_folders
 from kmm.api.nmc import Entry
 from kmm.worker import modprobe
@@ -19,7 +21,9 @@ class Job:
     def __init__(
         self, entry: Entry, firmware_path: Path | None, root: Path, release: str = ""
     ) -> None:
-        self.entry = entry
+        self.entry = replace(entry, takes_over="")
+        """How a load came about does not tell it from another."""
+        self.takes_over = entry.takes_over
         self.release = release or os.uname().release
         """The kernel to load into. Only a check may name another than the running one."""
         self.spec = entry.config.modprobe

@@ -12,7 +12,7 @@ import msgspec
 
 from kmm.api.nmc import Entry
 from kmm.api.worker_report import MAX_BYTES, Finding, WorkerReport
-from kmm.worker import leftovers, oops
+from kmm.worker import hand_over, leftovers, oops
 from kmm.worker.check.findings import Refused
 from kmm.worker.check.steps import check_for_coming_kernel, check_upgrade
 from kmm.worker.errors import WorkerError
@@ -58,6 +58,7 @@ def _kmod(args: argparse.Namespace, root: Path) -> WorkerReport:
     if args.action == "unload":
         unload(job)
         return WorkerReport(warning="; ".join(job.warnings))
+    hand_over.take_over(job)
     earlier = load(job)
     # Without the node's folder mounted there, the record goes with the container.
     recorded = (root / "run/kmm").is_mount()

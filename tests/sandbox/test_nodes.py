@@ -11,6 +11,7 @@ from kmm.api.worker_report import Fault, WorkerReport
 from kmm.manifests.kernel_log_pod import kernel_log_pod
 from kmm.manifests.pull_pod import pull_pod
 from kmm.manifests.settings import Settings
+from kmm.manifests.worker_pod import worker_pod
 from kmm.rules.module.resolved import ResolvedModule
 from kmm.sandbox.nodes import devices, faults
 from kmm.sandbox.nodes.fleet import KERNEL
@@ -399,3 +400,23 @@ def test_a_private_image_is_pulled_with_the_service_accounts_secret(cluster, nod
     eventually(lambda: "401" in container(cluster, "without")["state"]["waiting"]["message"])
     cluster.create(build.pod("with", nodeName=node.name, serviceAccountName="plugin"))
     eventually(lambda: container(cluster, "with")["ready"])
+
+
+def test_only_a_node_that_pulls_after_another_push_gets_another_digest(cluster, node):
+    def digest_on(each):
+        name = start_worker(cluster, each, "Load")
+        return eventually(lambda: container(cluster, name, "initContainerStatuses")["imageID"])
+
+    first = digest_on(node)
+    assert first.startswith("registry.example.com/gpu-kmod@sha256:")
+    cluster.faults.push_again(build.IMAGE)
+    assert digest_on(node) == first != digest_on(cluster.add_node())
+
+
+def test_a_loader_takes_over_an_identical_load(cluster, node):
+    old = entry(cluster, build.IMAGE)
+    new = msgspec.structs.replace(old, name="pool", takes_over=str(old.key))
+    for each in (old, new):
+        assert report_of(cluster, worker_pod("Load", each, node.read(), None, SETTINGS)).recorded
+    assert node.loaded == {new.key: build.IMAGE}
+    assert [h.what for h in node.history if h.what != "pull"] == ["load", "take-over"]

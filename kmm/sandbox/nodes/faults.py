@@ -2,6 +2,7 @@
 
 import fnmatch
 import math
+import uuid
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
@@ -26,6 +27,7 @@ Kind = Literal[
     "no-shell",
     "no-return",
     "private",
+    "retag",
     "bad-image",
     "unsigned",
     "unfit-node",
@@ -87,6 +89,10 @@ class Faults:
 
     def push(self, image: str) -> None:
         self.pushed.add(image)
+
+    def push_again(self, image: str) -> Fault:
+        """Another build takes these tags. A node that has pulled one keeps its copy."""
+        return self._add("retag", image, "*", uuid.uuid4().hex)
 
     def fail_pull(self, message: str, image: str = "*", node: str = "*") -> Fault:
         return self._add("pull", image, node, message)

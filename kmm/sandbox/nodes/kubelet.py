@@ -11,7 +11,7 @@ from kmm.sandbox.nodes import checker, invariants
 from kmm.sandbox.nodes.devices import DevicePublisher
 from kmm.sandbox.nodes.machine import Machine
 from kmm.sandbox.nodes.objects import PODS, Pod
-from kmm.sandbox.nodes.podrun import SIGTERM, ContainerRun, Exit, PodRun
+from kmm.sandbox.nodes.podrun import SIGTERM, ContainerRun, Exit, PodRun, image_id
 from kmm.sandbox.nodes.programs import Programs
 
 _TICK_SECONDS = 0.3
@@ -144,6 +144,9 @@ class Kubelet:
             if error := self._faults.pull_error(machine.name, image, secrets):
                 container.fail_pull(error)
                 return False
+            pushed_again = self._faults.find("retag", "", image)
+            machine.image_ids[image] = image_id(image, pushed_again.message if pushed_again else "")
+        container.image_id = machine.image_ids.get(image, container.image_id)
         if image not in machine.pulled:
             machine.pulled.add(image)
             machine.record("pull", run.pod.module, image)

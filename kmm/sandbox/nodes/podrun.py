@@ -2,6 +2,7 @@
 
 import datetime
 import hashlib
+import re
 import time
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -36,10 +37,17 @@ def digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
 
 
+def image_id(image: str, build: str = "") -> str:
+    """Return the repository and the digest, as a container's status has them."""
+    name, _, pinned = image.partition("@")
+    return f"{re.sub(r':[^:/]+$', '', name)}@{pinned or f'sha256:{digest(image + build)}'}"
+
+
 class ContainerRun:
     def __init__(self, spec: Container, waiting_reason: str) -> None:
         self.spec = spec
         self.pulled = False
+        self.image_id = image_id(spec.image)
         self.stalled = False
         self.pulling_since: float | None = None
         self.last_exit: Exit | None = None
@@ -120,7 +128,7 @@ class ContainerRun:
         }
         # A kubelet learns both from the container, so a pull alone does not show.
         if self._starts:
-            status["imageID"] = f"{spec.image.rpartition(':')[0]}@sha256:{digest(spec.image)}"
+            status["imageID"] = self.image_id
             status["containerID"] = f"sandbox://{digest(f'{pod_uid}{spec.name}{self._starts}')}"
         return status
 

@@ -2,11 +2,14 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import msgspec
 import msgspec.yaml
+from msgspec.structs import replace
 
 from informers.client import Client
+from informers.resource import Key
 from kmm import labels
 from kmm.api.firmware_folders import firmware_folders
 from kmm.api.nmc import Entry, ModuleConfig
@@ -16,6 +19,7 @@ from kmm.sandbox.nodes.faults import Faults
 from kmm.sandbox.nodes.machine import Machine
 from kmm.sandbox.nodes.objects import Pod
 from kmm.sandbox.nodes.podrun import RUNNING, Exit, Outcome
+from kmm.worker.hand_over import may_take_over
 
 _KILLED = Exit(137, reason="OOMKilled")
 
@@ -65,9 +69,31 @@ class SimulatedWorker:
         arguments = self.pod.spec.containers[0].args
         return arguments[-1] if "--firmware-path" in arguments else ""
 
+    def _take_over(self, entry: Entry) -> None:
+        machine, module = self.machine, entry.key
+        offers = (key for key, loaded in machine.records.items() if may_take_over(entry, loaded))
+        if module in machine.records or not (giver := next(offers, None)):
+            return
+        machine.records[giver] = replace(entry, takes_over="")
+        by_module: list[dict[Key, Any]] = [
+            machine.records,
+            machine.loaded,
+            machine.displaced,
+            machine.firmware_folders,
+            machine.kernel_log,
+        ]
+        for each in by_module:
+            if giver in each:
+                each[module] = each.pop(giver)
+        machine.unloaded_at[giver] = int(self.pod.metadata.resource_version)
+        machine.record("take-over", module, entry.config.container_image)
+
     def _load(self, config: ModuleConfig) -> Exit:
         machine, module, image = self.machine, self.pod.module, config.container_image
         entry = self._entry()
+        if entry:
+            self._take_over(entry)
+            entry = replace(entry, takes_over="")
         killed = self.faults.find("kill-loader", machine.name, image)
         if entry and (earlier := machine.records.get(module)) and module in machine.loaded:
             folder = machine.firmware_folders.get(module, "")
