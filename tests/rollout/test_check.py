@@ -29,7 +29,7 @@ def test_an_oops_fails_the_canary_which_keeps_its_taint_until_it_has_rebooted(cl
     gpu.release("v2")
     gpu.wait_condition("Degraded", "True", "RolloutFailed", OOPS)
     [canary] = [node for node in nodes if node.has_oopsed(gpu.key)]
-    gpu.wait_at(canary, "RollingBack", "NeedsReboot")
+    gpu.wait_at(canary, "Reloading", "needs a reboot")
     assert gpu.tainted() == [canary.name]
     assert not [run for run in list(canary.runs.values()) if run.pod.action == "Unload"]
 

@@ -19,7 +19,7 @@ class Happening:
     node: str
     what: str
     """pull, load, unload, load-failed, unload-failed, plugin-start, plugin-stop, holder-start,
-    holder-stop, unprepare, check, check-failed, refuse, oops, push or boot."""
+    holder-stop, unprepare, check, check-failed, refuse, oops, take-over, push or boot."""
     subject: Key | None = None
     """The Module, or for a claim holder the Pod."""
     detail: str = ""
@@ -59,6 +59,8 @@ class Machine:
         self.kernel_log: dict[Key, WorkerReport] = {}
         """By Module: the oops and the warning since its latest load began."""
         self.pulled: set[str] = set()
+        self.image_ids: dict[str, str] = {}
+        """By image: the build that its latest pull got."""
         self.pressure: set[Pressure] = set()
         self.reboot_requested = False
         self.runs: dict[str, PodRun] = {}

@@ -18,6 +18,7 @@ Join = Callable[[str, str, Mapping[str, str], list[Json]], None]
 # Each takes the faults, a glob of images and the node's name.
 _IMAGE_FAULTS: dict[str, Callable[[Faults, str, str], Fault]] = {
     "fail-pull": lambda faults, *where: faults.fail_pull("rehearsal: 403 Forbidden", *where),
+    "push-again": lambda faults, image, _node: faults.push_again(image),
     "private-image": lambda faults, image, node: faults.private_image(image, node=node),
     "bad-image": lambda faults, *where: faults.bad_image("rehearsal: wrong vermagic", *where),
     "unsigned": Faults.unsigned_image,
