@@ -15,6 +15,7 @@ from informers.transport import ApiError, Transport
 
 PAGE = 200
 MERGE_PATCH = "application/merge-patch+json"
+STRATEGIC_MERGE_PATCH = "application/strategic-merge-patch+json"
 JSON_PATCH = "application/json-patch+json"
 
 
@@ -135,6 +136,7 @@ class Client:
         *,
         status: bool = False,
         if_unchanged: bool = True,
+        strategic: bool = False,
     ) -> T:
         """Merge changes into obj. Fails with 409 if it has changed since it was read.
 
@@ -144,7 +146,8 @@ class Client:
         guard = {"resourceVersion": meta.resource_version} if if_unchanged else {"uid": meta.uid}
         body = {**changes, "metadata": {**changes.get("metadata", {}), **guard}}
         part = "/status" if status else ""
-        data = self._request("PATCH", resource, meta.key, part, body=body, content_type=MERGE_PATCH)
+        kind = STRATEGIC_MERGE_PATCH if strategic else MERGE_PATCH
+        data = self._request("PATCH", resource, meta.key, part, body=body, content_type=kind)
         return self._write_result(resource, data)
 
     def replace_fields(self, resource: Resource[T], obj: T, fields: Mapping[str, Any]) -> T:

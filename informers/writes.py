@@ -43,6 +43,8 @@ class Patch(_Change, frozen=True):
     status: bool = False
     if_unchanged: bool = True
     """Fail with a conflict if the object has changed since it was observed."""
+    strategic: bool = False
+    """Merge a built-in kind's lists by their keys, such as conditions by their type."""
 
 
 class ReplaceFields(_Change, frozen=True):

@@ -16,7 +16,7 @@ from kmm.api.module import MODULES
 from kmm.api.revision import Snapshot
 from kmm.manifests.daemonset import ON_DELETE, ROLLING_UPDATE, daemon_set
 from kmm.manifests.settings import KUBELET_ROOT_DIR
-from kmm.rules import names
+from kmm.rules import names, taints
 from kmm.rules.module.plugins import DEFAULT_HEALTH_PORT
 from kmm.rules.module.resolved import ResolvedModule
 from kmm.rules.module.revisions import id_of, plugin_of
@@ -30,6 +30,7 @@ class DesiredSet:
     body: Json
     owner: Json | None
     annotations: dict[str, str]
+    has_repair: bool = False
 
     @property
     def key(self) -> Key:
@@ -46,7 +47,16 @@ class DesiredSet:
 
     @property
     def hash(self) -> str:
-        return names.digest(self.body, self.owner)
+        """A DaemonSet of the first two stored formats lacks the quarantine's toleration.
+
+        That alone is worth a restart of its Pods only if its own Module may quarantine nodes.
+        """
+        if self.has_repair:
+            return names.digest(self.body, self.owner)
+        others = [t for t in self.pod_spec["tolerations"] if t != to_builtins(taints.QUARANTINED)]
+        spec, template = self.body["spec"], self.body["spec"]["template"]
+        template = template | {"spec": self.pod_spec | {"tolerations": others}}
+        return names.digest(self.body | {"spec": spec | {"template": template}}, self.owner)
 
     def with_strategy(self, strategy: Json) -> "DesiredSet":
         return replace(
@@ -86,7 +96,7 @@ def desired_set(
         annotations[labels.HEALTH_PORT] = str(port)
     # The garbage collector would take at once what a deleted Module owns.
     owner = None if stored.metadata.deleting else MODULES.as_owner(stored)
-    return DesiredSet(body, owner, annotations)
+    return DesiredSet(body, owner, annotations, module.spec.repair is not None)
 
 
 def is_untouched(existing: DaemonSet) -> bool:

@@ -26,6 +26,7 @@ class Findings:
     problems: Sequence[Problem]
     rebuild_generation: int | None
     coming_kernels: Sequence[Problem] = ()
+    own_faults: Set[str] = frozenset()
 
 
 def plan_admission(
@@ -55,7 +56,7 @@ def plan_release(module: Module, stored: Sequence[Revision]) -> Iterator[Write]:
 def plan_status(module: ResolvedModule, found: Findings, now: str) -> Iterator[Write]:
     assert module.module is not None
     old = module.module.status
-    new_conditions = conditions(module, found.problems, found.nodes, now)
+    new_conditions = conditions(module, found.problems, found.nodes, now, found.own_faults)
     new_conditions = with_condition(module, new_conditions, found.coming_kernels, now)
     has_counts = module.spec.module_loader or found.counts.desired_number
     fields = {

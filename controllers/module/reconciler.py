@@ -27,7 +27,12 @@ from kmm.api.nmc import NMCS
 from kmm.api.revision import REVISIONS
 from kmm.rules import pods
 from kmm.rules.kernel_updates import overview
-from kmm.rules.module.conditions import Problem, stall_deadline, stored_write_failures
+from kmm.rules.module.conditions import (
+    Problem,
+    mixed_digests,
+    stall_deadline,
+    stored_write_failures,
+)
 from kmm.rules.module.resolved import ResolvedModule
 from kmm.rules.names import MAX_LABEL, ROLES
 from kmm.rules.rollout.summary import Trait
@@ -153,6 +158,9 @@ class ModuleReconciler:
             nodes = {reason: set(names) for reason, names in summary.reasons.items()}
             traits = (Trait.ELIGIBLE, Trait.WANTED, Trait.AVAILABLE)
             counts = Counts(*map(summary.traits.count, traits))
+            faulty = summary.traits.get(Trait.FAULTY, ())
+            own_faults = {name for name in faulty if summary.results[name].has_own_fault}
+            notes = mixed_digests(summary.digests)
             unvisited = Trait.UNVISITED in summary.traits
         states = {reason.state for reason in nodes}
         inherited = []
@@ -162,7 +170,8 @@ class ModuleReconciler:
                 inherited = stored_write_failures(stored.status.conditions)
         mic = self._caches.mics.get(module.key)
         rebuilt = (mic.status if mic else stored.status).image_rebuild_trigger_generation
-        return Findings(nodes, counts, problems + inherited, rebuilt, kernels), bool(inherited)
+        found = Findings(nodes, counts, problems + inherited + notes, rebuilt, kernels, own_faults)
+        return found, bool(inherited)
 
     def _may_yet_rediscover(self, *, waiting: bool, unvisited: bool) -> bool:
         """A new manager has forgotten the failing writes. That must not pass for a recovery."""

@@ -10,7 +10,7 @@ from kmm.api.core import NODES, PODS, Node, Pod
 from kmm.api.module import MODULES
 from kmm.rules import taints
 from kmm.rules.module.revisions import same_driver
-from kmm.rules.node.assignment import Draining, NodeUpgrade, NoVerdict, Purpose
+from kmm.rules.node.assignment import Assignment, Draining, NodeUpgrade, NoVerdict, assignment_of
 from kmm.rules.node.model import NodePlan
 from kmm.rules.pods import Worker
 from kmm.rules.rollout.admission import is_large
@@ -99,6 +99,8 @@ def of_upgrade(
     if is_tainted and not was_tainted:
         message = "the images are pulled; draining"
         events = () if _goes_back(new) else _events(snapshot, key, "UpgradeStarted", message)
+        if new and new.repair:
+            events = _events(snapshot, key, "RepairStarted", new.repair)
         yield action("taint", "the rollout has admitted the node", snapshot, key, events)
     if new and _goes_back(new) and (old is None or old.purpose is not new.purpose):
         why = step.progress.waiting_for or "its revision has failed, or was aborted"
@@ -110,14 +112,34 @@ def of_upgrade(
         yield action("untaint", why, snapshot, key, events)
 
 
+def of_health(snapshot: NodeSnapshot, key: Key, before: Node, after: Node) -> Iterator[Action]:
+    old, new = ((assignment_of(node, key) or Assignment()).unhealthy for node in (before, after))
+    fault = snapshot.plan(key).fault
+    if new and not old:
+        events = _events(snapshot, key, "NodeUnhealthy", fault, "Warning")
+        yield action("mark unhealthy", fault, snapshot, key, events)
+    if new and new.quarantined and not (old and old.quarantined):
+        why = f"no repair is left, and {fault or 'it is unhealthy'}"
+        events = _events(snapshot, key, "NodeQuarantined", why, "Warning")
+        yield action("quarantine", why, snapshot, key, events)
+    if old and not new and snapshot.plan(key).healthy:
+        events = _events(snapshot, key, "NodeRecovered", "it is healthy again")
+        yield action("mark healthy", "it has stayed healthy", snapshot, key, events)
+
+
 def _goes_back(upgrade: NodeUpgrade | None) -> bool:
-    return upgrade is not None and upgrade.purpose is not Purpose.UPGRADE
+    return upgrade is not None and upgrade.purpose.goes_back
 
 
 def _outcome(snapshot: NodeSnapshot, key: Key, step: UpgradeStep) -> tuple[str, Sequence[Event]]:
     old, verdict, why = step.before.upgrade, step.progress.verdict, step.progress.waiting_for
     if old is None or verdict is None:
         return "its upgrade is called off", ()
+    if old.repair and not isinstance(old.phase, Draining):
+        message = f"{old.repair}: {why or 'healthy'}"
+        if why:
+            return message, _events(snapshot, key, "RepairFailed", message, "Warning")
+        return message, _events(snapshot, key, "Repaired", message)
     if why:
         reason = "DrainTimedOut" if isinstance(old.phase, Draining) else "RollbackFailed"
         return why, _events(snapshot, key, reason, why, "Warning")

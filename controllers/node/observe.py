@@ -18,6 +18,7 @@ from kmm.api.core import NODES, PODS, Node
 from kmm.api.dra import RESOURCE_SLICES
 from kmm.api.module import MODULES, Module
 from kmm.rules.names import matches
+from kmm.rules.node.health import Vitals
 from kmm.rules.rollout import node_upgrade
 from kmm.rules.rollout.node_upgrade import Readings
 from kmm.rules.rollout.snapshot import NodeSnapshot
@@ -36,6 +37,8 @@ class Observation(Struct, frozen=True):
     """The Modules that are left out, with the read that failed or "" if the cache is behind."""
     differs_from_cache: bool = False
     """No watch may tell us when what was read live changes."""
+    vitals: Mapping[Key, Vitals] = {}
+    """As of the last pass."""
 
 
 def observe(caches: Caches, client: Client, node: Node, known: Iterable[Key]) -> Observation:

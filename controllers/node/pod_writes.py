@@ -27,7 +27,7 @@ from kmm.manifests.pull_pod import pull_pod
 from kmm.manifests.settings import Settings
 from kmm.manifests.worker_pod import worker_name, worker_pod
 from kmm.rules import pods
-from kmm.rules.node.model import NodePlan, StartPull, StartWorker, StopMode, StopPod
+from kmm.rules.node.model import NodePlan, StartCheck, StartPull, StartWorker, StopMode, StopPod
 from kmm.rules.rollout.node_upgrade import UpgradeStep
 from kmm.rules.rollout.snapshot import NodeSnapshot
 
@@ -62,6 +62,8 @@ class PodWrites(Struct, frozen=True):
                     action = actions.action("pull", why, snapshot, key, image=named)
                     other_name = "" if account else worker_name("Pull", node, key, taken=True)
                     yield self._create(key, pod, action, other_name)
+                case StartCheck(name):
+                    yield from self._check(key, name, pods.AT_STARTUP)
                 case StopPod() if self._due_at(step) is None:
                     yield from self._stop(key, step)
 
@@ -70,11 +72,8 @@ class PodWrites(Struct, frozen=True):
         for spent in step.spent_checks:
             if pods.awaits_deletion(spent.metadata):
                 yield from self._stop(key, StopPod(spent, StopMode.DELETE, "the check is over"))
-        if step.check_to_start and (check := module.policy.health_check):
-            node = snapshot.node.metadata.name
-            pod = check_pod(key, module.spec, check, step.check_to_start, node)
-            why, image = "the plugin is ready", check.container.image
-            yield self._create(key, pod, actions.action("check", why, snapshot, key, image=image))
+        if step.check_to_start:
+            yield from self._check(key, step.check_to_start)
         if step.log_reader_to_start and (entry := snapshot.plan(key).wanted):
             name, secret = step.log_reader_to_start, module.spec.image_repo_secret
             pod = kernel_log_pod(entry, snapshot.node, name, secret, self.settings)
@@ -96,6 +95,13 @@ class PodWrites(Struct, frozen=True):
         due = datetime.fromisoformat(created) + pause
         # The server's clock may be ahead of ours, and must not prolong the pause.
         return due if self.now < due <= self.now + pause else None
+
+    def _check(self, key: Key, name: str, occasion: str = "") -> Iterator[Write]:
+        snapshot, spec = self.snapshot, self.snapshot.resolve(key).spec
+        if check := spec.upgrade_policy.health_check:
+            pod = check_pod(key, spec, check, name, snapshot.node.metadata.name, occasion)
+            why, image = "the plugin is ready", check.container.image
+            yield self._create(key, pod, actions.action("check", why, snapshot, key, image=image))
 
     def _create(self, key: Key, pod: Json, action: Action, name_if_taken: str = "") -> Write:
         if nmc := self.snapshot.nmc:

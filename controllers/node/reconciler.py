@@ -65,6 +65,8 @@ class NodeReconciler:
             return self._clean_up_after(name)
 
         seen = observe(caches, self._client, node, self._results.modules(name))
+        results = {key: self._results.result(key, name) for key in seen.modules}
+        seen = replace(seen, vitals={key: each.vitals for key, each in results.items() if each})
         work = self._plan(seen)
         if edited := [key for key in seen.modules if not self._file(work, key)]:
             # Whoever reads the summary must be able to rely on it, so act on nothing unfiled.
@@ -88,6 +90,7 @@ class NodeReconciler:
                 was_healthy=result.was_healthy or before.was_healthy,
                 waiting_for=upgrade.progress.waiting_for if upgrade else "",
                 blocked=upgrade is not None and upgrade.blocked,
+                vitals=work.vitals.get(key, before.vitals),
                 write_failure=before.write_failure,
                 reconciled_state=snapshot.plan(key).state,
             )

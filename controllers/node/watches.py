@@ -23,6 +23,7 @@ from kmm.api.rollout import Rollout
 from kmm.rules import names, pods, taints
 from kmm.rules.module.ledger import page_of
 from kmm.rules.module.resolved import ResolvedModule
+from kmm.rules.node.assignment import assignments
 from kmm.rules.node.workers import WORKING
 from kmm.rules.rollout import admission
 from kmm.rules.rollout.summary import Trait
@@ -136,7 +137,9 @@ class NodeWatches:
         node = self._caches.nodes.get(Key("", spec.node_name))
         changed = not (old and new) or len(old.spec.devices) != len(new.spec.devices)
         if node and changed and not taints.upgraded_by(node):
-            return [spec.node_name] if self._caches.devices.has_dropped(spec.node_name) else []
+            has_had_more = any(each.best_devices for each in assignments(node).values())
+            if has_had_more or self._caches.devices.has_dropped(spec.node_name):
+                return [spec.node_name]
         return []
 
     def _after_edit(self, old: Module | None, new: Module | None) -> set[str]:

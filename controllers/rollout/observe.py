@@ -15,9 +15,11 @@ from kmm.rules.module.resolved import ResolvedModule
 from kmm.rules.module.revisions import same_driver
 from kmm.rules.node.assignment import Assignment, Draining, NoVerdict, assignment_of
 from kmm.rules.rollout.admission import Budget, InFlight, RolloutNodes, max_unavailable
+from kmm.rules.rollout.outbreaks import Outbreak, Suspicion, max_unhealthy, outbreak_in
 from kmm.rules.rollout.outcome import Evidence
-from kmm.rules.rollout.summary import Trait
+from kmm.rules.rollout.summary import ModuleSummary, Trait
 from kmm.rules.rollout.turns import is_marked_for_removal
+from kmm.rules.states import State
 
 Promised = Mapping[Key, Collection[str]]
 """By Module: the nodes that it has admitted in a status that is still being written."""
@@ -43,7 +45,10 @@ def observe(
         serving = {revision: len(names) for revision, names in summary.serving.items()}
         blocked = {n for n in assignments if n in summary.results and summary.results[n].blocked}
         by_edit = Trait.DESELECTED_BY_EDIT in traits
-        evidence = Evidence(serving, set(summary.outdated), Trait.HAS_SERVED in traits)
+        outbreak = _outbreak(module, summary) if module.rolling else None
+        has_served = Trait.HAS_SERVED in traits
+        evidence = Evidence(serving, set(summary.outdated), has_served, outbreak=outbreak)
+        faulty = traits.count(Trait.FAULTY) if Trait.UNHEALTHY in traits else 0
         samples = {
             k: min(names) for k, names in summary.serving.items() if k[1] not in module.stored
         }
@@ -67,6 +72,8 @@ def observe(
         busy=_busy(caches, module) if pending else set(),
         yielded=yielded,
         budgets=_budgets(caches, results, promised or {}) if pending else {},
+        too_many_unhealthy=bool(module.spec.repair) and faulty > max_unhealthy(module, total),
+        in_doubt=outbreak is not None,
     )
     migrating = any(caches.migrated(node) is not node for node in nodes.values())
     nodes |= {name: node for name in held if (node := caches.nodes.get(Key("", name)))}
@@ -83,6 +90,18 @@ def observe(
         by_edit,
         migrating,
     )
+
+
+def _outbreak(module: ResolvedModule, summary: ModuleSummary) -> Outbreak | None:
+    found = []
+    for group in sorted({g for g, its in summary.faults if its is not Suspicion.OUTDATED}):
+        faulty = {each: summary.faults.get((group, each), ()) for each in Suspicion}
+        # A node that has opted out keeps no rollout under way.
+        outdated = (summary.results[name].reason for name in summary.outdated.get(group, ()))
+        waiting = sum(each.state is not State.OPTED_OUT for each in outdated)
+        serving = summary.serving.count((group, module.revision_id))
+        found.append(outbreak_in(group, faulty, serving=serving, outdated=waiting))
+    return max(filter(None, found), key=lambda each: each.is_confirmed, default=None)
 
 
 def _in_flight(

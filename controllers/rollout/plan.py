@@ -24,10 +24,12 @@ from kmm.rules.module.revisions import RevisionId, id_of
 from kmm.rules.node.assignment import Assignment, encode
 from kmm.rules.rollout import admission, outcome, windows
 from kmm.rules.rollout.admission import RolloutNodes
+from kmm.rules.rollout.outbreaks import max_unhealthy
 from kmm.rules.rollout.outcome import Evidence
 from kmm.rules.rollout.pending import PendingNodes
 from kmm.rules.rollout.removals import RemovalPlan, permit_of, plan_removals
 from kmm.rules.states import State
+from kmm.rules.text import join_first
 
 MAX_FINDINGS = 500
 """On one ControllerRevision. Those of the groups that were heard of longest ago go."""
@@ -106,6 +108,13 @@ def plan_rollout(seen: Observation, now: datetime) -> RolloutPlan:
         message = "spec.upgradePolicy.windows: none ever opens; correct the schedule"
         problems.append(Problem("InvalidSpec", message, failed=True))
     waiting = seen.in_rollout
+    if rollout and not stopped and (outbreak := seen.evidence.outbreak):
+        message = f"no node begins while the upgraded {join_first(outbreak.nodes)} fail"
+        problems.append(Problem("RevisionInDoubt", message))
+    if rollout and waiting.too_many_unhealthy:
+        allowed = max_unhealthy(module, waiting.total)
+        message = f"none is repaired, since more nodes are unhealthy than maxUnhealthy's {allowed}"
+        problems.append(Problem("TooManyUnhealthy", message, failed=True, holds_release=False))
     blocked = (each.blocked_since for each in waiting.in_flight.values() if each.blocked_since)
     deferrals = [*waiting.deferred.values(), *waiting.yielded.values()]
     deferrals += (since + admission.PATIENCE for since in blocked)

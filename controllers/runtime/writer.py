@@ -114,8 +114,15 @@ class Writer:
             return self._create(request, written)
         obj: Object = written.get((resource.kind, request.key)) or request.obj
         match request:
-            case Patch(body=body, status=status, if_unchanged=if_unchanged):
-                obj = client.patch(resource, obj, body, status=status, if_unchanged=if_unchanged)
+            case Patch(body=body, status=status, if_unchanged=if_unchanged, strategic=strategic):
+                obj = client.patch(
+                    resource,
+                    obj,
+                    body,
+                    status=status,
+                    if_unchanged=if_unchanged,
+                    strategic=strategic,
+                )
             case ReplaceFields(body=body):
                 obj = client.replace_fields(resource, obj, body)
             case Delete(if_unchanged=if_unchanged, force=force):

@@ -86,12 +86,14 @@ class ModuleMetrics(Collector):
         aborted = _gauge("kmm_rollout_aborted", "1 if the rollout was aborted")
         window = _gauge("kmm_rollout_next_window_timestamp_seconds", "0 unless a window is awaited")
         held = _gauge("kmm_module_held_nodes", "Nodes that may need an administrator", "state")
+        unhealthy = _gauge("kmm_module_unhealthy_nodes", "Nodes whose fault outlasts the deadline")
         for module in modules:
             key, rollout = module.metadata.key, module.status.rollout
             with self._results.as_it_is(key) as summary:
                 if summary is None:
                     continue
                 by_state = _by_state(summary)
+                unhealthy.add_metric(key, summary.traits.count(Trait.UNHEALTHY))
                 by_progress = _by_progress(summary, rollout) if rollout else {}
             for family, counts in ((nodes, by_state), (progress, by_progress)):
                 for state, count in counts.items():
@@ -106,7 +108,7 @@ class ModuleMetrics(Collector):
                 aborted.add_metric(key, rollout.aborted)
                 opening = rollout.next_window
                 window.add_metric(key, opening.timestamp() if opening else 0)
-        yield from (nodes, held, conditions, progress, failed, paused, aborted, window)
+        yield from (nodes, held, unhealthy, conditions, progress, failed, paused, aborted, window)
 
 
 def _totals(modules: list[Module]) -> Iterator[GaugeMetricFamily]:

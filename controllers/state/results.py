@@ -177,5 +177,6 @@ def _carried_over(new: NodeResult, old: NodeResult | None) -> NodeResult:
         waiting_for=old.waiting_for,
         blocked=old.blocked,
         write_failure=old.write_failure,
+        vitals=old.vitals,
         reconciled_state=old.reconciled_state,
     )

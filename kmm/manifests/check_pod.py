@@ -1,4 +1,4 @@
-"""The Pod that runs a Module's health check on an upgraded node."""
+"""The Pod that runs a Module's health check on a node."""
 
 import msgspec
 
@@ -11,7 +11,9 @@ from kmm.manifests.pod_parts import app_labels
 from kmm.rules import taints
 
 
-def check_pod(module: Key, spec: ModuleSpec, check: HealthCheck, name: str, node: str) -> Json:
+def check_pod(
+    module: Key, spec: ModuleSpec, check: HealthCheck, name: str, node: str, occasion: str = ""
+) -> Json:
     """Return the Pod, without an owner. It goes through the scheduler, which allocates devices."""
     container: Json = msgspec.to_builtins(check.container)
     on_node = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node]}]}
@@ -30,7 +32,11 @@ def check_pod(module: Key, spec: ModuleSpec, check: HealthCheck, name: str, node
         pod["resourceClaims"] = [{"name": "device", "resourceClaimTemplateName": template}]
         container["resources"] = check.container.resources | {"claims": [{"name": "device"}]}
     container |= {"name": "health-check", "terminationMessagePolicy": "FallbackToLogsOnError"}
-    marks = {labels.MODULE_NAME: module.name, labels.HEALTH_CHECK: "", **app_labels("health-check")}
+    marks = {
+        labels.MODULE_NAME: module.name,
+        labels.HEALTH_CHECK: occasion,
+        **app_labels("health-check"),
+    }
     return {
         "metadata": {"name": name, "namespace": module.namespace, "labels": marks},
         "spec": {**pod, "containers": [container]},

@@ -80,7 +80,7 @@ def daemon_set(
     )
     marks = {labels.MODULE_NAME: module.name, labels.ROLE: role}
     node_selector = {labels.plugin_target(*module, role): ""}
-    tolerations = [*spec.pod_tolerations, taints.UPGRADING]
+    tolerations = [*spec.pod_tolerations, taints.UPGRADING, taints.QUARANTINED]
     if has_loader:
         node_selector[labels.ready(*module)] = ""
         if role == "dra":

@@ -18,6 +18,9 @@ from kmm.rules.text import truncate
 
 Action = Literal["Load", "Unload", "Reboot", "Pull"]
 
+AT_STARTUP = "startup"
+"""The value of a health check's label, unless it is part of an upgrade."""
+
 _NOT_YET = ("ContainerCreating", "PodInitializing")
 _PAST_THE_PULL = ("CreateContainerConfigError", "CreateContainerError", "RunContainerError")
 _COMMAND_NOT_FOUND = 127
@@ -117,6 +120,10 @@ def examines_node(pod: Pod) -> bool:
     """Whether it is a health check, or reads the kernel's log."""
     have = pod.metadata.labels
     return labels.HEALTH_CHECK in have or have.get(labels.WORKER_ACTION) == "ReadLog"
+
+
+def is_startup_check(pod: Pod) -> bool:
+    return pod.metadata.labels.get(labels.HEALTH_CHECK) == AT_STARTUP
 
 
 class Worker(Struct, frozen=True):

@@ -36,10 +36,14 @@ class State(StrEnum):
     LOADING = "Loading"
     LABELLING = "Labelling"
     STARTING_PLUGIN = "StartingPlugin"
+    WAITING_FOR_DEVICES = "WaitingForDevices"
     VERIFYING = "Verifying"
     PAUSED = "Paused"
     REMOVAL_HELD = "RemovalHeld"
 
+    UNHEALTHY = "Unhealthy"
+    REPAIRING = "Repairing"
+    QUARANTINED = "Quarantined"
     NO_KERNEL_MAPPING = "NoKernelMapping"
     IMAGE_FAILED = "ImageFailed"
     PULL_FAILED = "PullFailed"
@@ -62,7 +66,9 @@ class State(StrEnum):
         return self in _SETTLED
 
 
-_ALSO_FAILED = {State.NO_KERNEL_MAPPING, State.NEEDS_REBOOT, State.REVISION_LOST}
+OWN_FAULTS = (State.UNHEALTHY, State.REPAIRING, State.QUARANTINED)
+"""The node has broken under a revision that works elsewhere."""
+_ALSO_FAILED = {*OWN_FAULTS, State.NO_KERNEL_MAPPING, State.NEEDS_REBOOT, State.REVISION_LOST}
 _SETTLED = {
     State.NOT_SELECTED,
     State.TAINTED,

@@ -11,6 +11,8 @@ PRESSURE = tuple(
     for resource in ("disk", "memory", "pid")
 )
 UPGRADING = Toleration(labels.UPGRADING_TAINT, "Exists", effect="NoSchedule")
+QUARANTINED = Toleration(labels.QUARANTINE_TAINT, "Exists", effect="NoSchedule")
+ALWAYS_TOLERATED = (*PRESSURE, UPGRADING, QUARANTINED)
 NO_SCHEDULE = Toleration(operator="Exists", effect="NoSchedule")
 EVERYTHING = Toleration(operator="Exists")
 # The DaemonSet controller adds tolerations for these to every Pod.
@@ -30,7 +32,7 @@ def untolerated(node: Node, tolerations: Iterable[Toleration]) -> list[Taint]:
         taint
         for taint in node.spec.taints
         if taint.effect != "PreferNoSchedule"
-        and not any(tolerates(each, taint) for each in (*tolerations, *PRESSURE, UPGRADING))
+        and not any(tolerates(each, taint) for each in (*tolerations, *ALWAYS_TOLERATED))
     ]
 
 

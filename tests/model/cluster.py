@@ -107,6 +107,15 @@ class Cluster:
         self.storage.patch("nodes", name, {"metadata": {"labels": {key: value}}})
         self.referee.after_step(name)
 
+    def retry_repairs(self, name):
+        retry = {labels.REPAIR_RETRY: "true"}
+        self.storage.patch("nodes", name, {"metadata": {"annotations": retry}})
+        self.referee.seen.nodes[name].repairs = ()
+
+    def restart_manager(self):
+        self.manager = Manager(self.world)
+        self.referee.seen.manager_restarts()
+
     # What happens to nodes.
 
     def join(self, group=FIRST_GROUP, have=None, taints=()):

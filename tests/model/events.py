@@ -23,7 +23,7 @@ from tests.model.objects import (
     is_up,
     labels_of,
 )
-from tests.model.world import KERNELS, Defect
+from tests.model.world import KERNELS, REPAIRS, Defect
 
 RELEASES = ("v1", "v2", "v3")
 STRATEGIES = (None, None, None, "Rolling", "Rolling", "Manual", "Manual", "OnReboot")
@@ -50,6 +50,7 @@ TROUBLES = {
     "refusals": 0.4,
     "auto-repair": 0.6,
     "dead-devices": 0.3,
+    "repairs": 0.25,
     "busy-drivers": 0.5,
     "scale-down": 0.3,
     "disk-pressure": 0.3,
@@ -93,6 +94,10 @@ class Events:
             self.policy["drain"] = "Evict"
         self.plugin = pick(("dra", "devicePlugin"))
         self.startup_taint = chance() < 0.15
+        self.repair = None
+        if "repairs" in self.troubles and self.has_rollouts:
+            steps = [each for each in REPAIRS if chance() < 0.7] or REPAIRS
+            self.repair = {"steps": list(steps), "maxUnhealthy": pick(("20%", "100%"))}
         self.keeps_loaded = self.strategy == "OnReboot" or "reload" in self.policy
         self.release, self.regexp = RELEASES[0], "."
         self.groups = [FIRST_GROUP, *([pick(OTHER_GROUPS)] if "groups" in self.troubles else [])]
@@ -123,6 +128,7 @@ class Events:
         others += [self.cordon, self.cordon, self.break_something, self.retry_worker]
         by_trouble = {
             "dead-devices": [self.kill_devices, self.edit_after_a_node_broke],
+            "repairs": [self.break_a_node] * 3,
             "busy-drivers": [self.edit_after_a_node_broke],
             "jobs": [self.claim, self.start_jobs],
             "aborts": [self.abort_to_a_bad_driver] * self.is_large,
@@ -187,6 +193,7 @@ class Events:
                 "upgradePolicy": self.policy | {"strategy": self.strategy},
                 "moduleLoader": self._loader(),
                 "tolerations": self._tolerations("gpu"),
+                "repair": self.repair,
                 "startupTaint": STARTUP_TAINT if self.startup_taint else None,
             }
             self.history.create_module("gpu", spec | plugin(self.plugin), self.keeps_loaded)
@@ -254,7 +261,7 @@ class Events:
         return pauses
 
     def switch_strategy(self):
-        if not self.keeps_loaded and self.chance() < 0.5:
+        if not (self.keeps_loaded or self.repair) and self.chance() < 0.5:
             self.strategy = self.pick(
                 [s for s in ("Manual", "Rolling", None) if s != self.strategy]
             )
@@ -372,6 +379,16 @@ class Events:
     def kill_devices(self):
         self.world.dead_nodes ^= {name := self._a_likely_canary()}
         return name, "dead" if name in self.world.dead_nodes else "recovered"
+
+    def break_a_node(self):
+        """Its devices vanish, and stay away past the deadline."""
+        name, cure = self.some_node(), self.pick((*REPAIRS, None))
+        self.world.dead_nodes.add(name)
+        self.world.cures |= {name: cure} if cure else {}
+        self.history.trace.note(name, "is dead until", cure)
+        self.history.settle()
+        self.history.allow_anything()
+        self.pass_time()
 
     def claim(self):
         """Pods take or release devices."""

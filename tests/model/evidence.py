@@ -9,6 +9,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from tests.model.objects import (
+    OTHER_RESOURCE,
     condition,
     group_of,
     is_deleting,
@@ -16,6 +17,7 @@ from tests.model.objects import (
     is_selected,
     is_tainted,
     is_up,
+    repair_of,
     revision_of,
     rollout_of,
     should_serve,
@@ -47,6 +49,12 @@ class Upgrade:
 @dataclass
 class NodeRecord:
     most_devices: int = 0
+    counted_with: tuple | None = None
+    """The revision with which the manager has had time to count them, and to store that."""
+    repairs: tuple = ()
+    """The steps for which something has been taken from it, or is about to be."""
+    repair: str | None = None
+    """The step for which it has the upgrade taint."""
     served_with: tuple | None = None
     gave_up_its_driver: bool = False
     has_in_tree_driver: bool = False
@@ -137,6 +145,15 @@ class Evidence:
         lacks = counts and self.world.devices_on(name) < self.nodes[name].most_devices
         return not lacks and self.serves(name)
 
+    def is_known_to_lack_devices(self, name):
+        record = self.nodes[name]
+        is_the_same = record.counted_with == self.world.revision_on(name)
+        # Of several vendors' resources, nothing may say which are the Module's.
+        named = (self.spec["upgradePolicy"], self.module.get("status", {}))
+        is_countable = "dra" in self.spec or any(each.get("resourceNames") for each in named)
+        is_countable |= OTHER_RESOURCE not in self.world["nodes"][name]["status"]["allocatable"]
+        return is_countable and is_the_same and self.world.devices_on(name) < record.most_devices
+
     def is_proven(self, revision, name):
         proven = self.proven[group_of(self.world["nodes"][name])]
         if revision[1] == ANY_PLUGIN:
@@ -197,6 +214,12 @@ class Evidence:
         for name in annotated:
             self.excuse(name)
             self.nodes[name].most_devices, self.nodes[name].upgrade = 0, None
+            self.nodes[name].repairs = ()
+
+    def manager_restarts(self):
+        """A count that has dropped before any manager could store it is lost."""
+        for record in self.nodes.values():
+            record.counted_with = None
 
     def excuse(self, name):
         self.nodes[name].trial, self.nodes[name].gave_up_its_driver = None, False
@@ -219,12 +242,13 @@ class Evidence:
 
     def upgrade_begins(self, name):
         record = self.nodes[name]
-        record.upgrade = Upgrade(record.was_dead)
+        record.upgrade, record.repair = Upgrade(record.was_dead), repair_of(self.module, name)
         # A rollout that was unfinished may go on, whatever has been lost.
         record.was_settled &= self.was_at_rest
 
     def upgrade_ends(self, name):
         """A first install that is rolled back leaves the node without a revision to try."""
+        self.nodes[name].repair = None
         if self.nodes[name].trial and self.world.revision_on(name) == (None, None):
             self.node_tries(name, None)
 
@@ -326,7 +350,7 @@ class Evidence:
             if record.was_settled:
                 record.most_devices = max(record.most_devices, self.world.devices_on(name))
             if record.was_settled and self.serves_fully(name):
-                record.is_steady = True
+                record.is_steady, record.counted_with = True, self.world.revision_on(name)
                 self.has_served.add(group_of(node))
                 if self.was_at_rest:
                     self.known_good.add(group_of(node))

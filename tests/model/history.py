@@ -16,7 +16,6 @@ from kmm import labels
 from tests.model.cluster import SELECTOR, Cluster
 from tests.model.events import TROUBLES, Events
 from tests.model.kube_controllers import collect_garbage, run_controllers
-from tests.model.manager import Manager
 from tests.model.objects import (
     GPU,
     Violation,
@@ -109,7 +108,7 @@ class History(Cluster):
             self.manager.run(self.random.choice(due))
         except Crash:
             self.trace.note("the manager crashes")
-            self.manager = Manager(self.world)
+            self.restart_manager()
         self.storage.mishap, self.storage.failing_read = None, 0
 
     def settle(self, patience=65):

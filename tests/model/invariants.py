@@ -21,6 +21,7 @@ from tests.model.objects import (
     is_selected,
     is_tainted,
     is_up,
+    kernel_module_of,
     labels_of,
     obstacles,
     release_of,
@@ -111,7 +112,7 @@ class Invariants:
         require(self.may_stop_plugins, 10, "a paused edit stops a plugin")
 
     def unload_begins(self, name, entry):
-        machine, module = self.world.machines[name], entry["config"]["modprobe"]["moduleName"]
+        machine, module = self.world.machines[name], kernel_module_of(entry)
         require(not self.world.plugins(name, entry["name"]), 1, "unloaded under its plugin")
         require(not (module == "gpu" and machine.user == "dra"), 2, "unloaded under a running user")
         require(self.may_unload, 4, "unloaded for a taint, or while paused")
@@ -145,10 +146,11 @@ class Invariants:
         world, name = self.world, old["metadata"]["name"]
         spec = world["modules"].get("gpu", {}).get("spec", {})
         before, after = ({taint["key"] for taint in taints_of(node)} for node in (old, new))
-        ours = {labels.UPGRADING_TAINT, STARTUP_TAINT}
+        ours = {labels.UPGRADING_TAINT, labels.QUARANTINE_TAINT, STARTUP_TAINT}
         require(before - ours == after - ours, 6, "somebody else's taint is touched")
         if STARTUP_TAINT in before - after:
             serves = READY in labels_of(old) or world.plugins(name) or not spec.get("moduleLoader")
+            serves = serves or not (self.seen.spec and is_selected(spec, old))
             require(serves, "startup", "the taint goes before the driver is up")
         protected = labels.DO_NOT_DISRUPT in new["metadata"].get("annotations", {})
         require(is_tainted(new) == protected, 10, "autoscalers may act")
@@ -207,6 +209,9 @@ class Invariants:
             true_record = (recorded.get("gpu") or recorded.get("twin")) == machine.image("gpu")
             require(true_record, 3, f"a false record on {name}")
             require(not is_tainted(node), 10, f"{name} is left with the upgrade taint")
+            quarantined = any(each["key"] == labels.QUARANTINE_TAINT for each in taints_of(node))
+            has_problem = condition(node, labels.PROBLEM_CONDITION).get("status") == "True"
+            require(not (quarantined or has_problem), 9, f"{name} is well, and said not to be")
             if "twin" in recorded:
                 continue
             loads = bool(selected and "moduleLoader" in spec)

@@ -10,6 +10,7 @@ from tests.model.objects import (
     taints_of,
     tolerates,
 )
+from tests.model.storage import TEMPLATE_GENERATION
 
 FOREGROUND = "foregroundDeletion"
 
@@ -147,6 +148,8 @@ def _create_pod(storage, daemon_set, node_name, pod_name):
     owner = {"apiVersion": "apps/v1", "kind": "DaemonSet", "controller": True}
     own = {
         "name": pod_name,
+        "labels": labels_of(template)
+        | {"pod-template-generation": meta["annotations"][TEMPLATE_GENERATION]},
         "namespace": NAMESPACE,
         "ownerReferences": [owner | {"name": meta["name"], "uid": meta["uid"]}],
     }

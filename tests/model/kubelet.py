@@ -6,11 +6,13 @@ from datetime import timedelta
 from kmm import labels
 from tests.model.objects import (
     DRIVER,
+    NAMESPACE,
     group_of,
     has_disk_pressure,
     image_of,
     is_deleting,
     is_up,
+    kernel_module_of,
     labels_of,
     release_of,
     require,
@@ -105,6 +107,7 @@ class Kubelet:
         machine = self.world.machines[name]
         if stopped := machine.running.pop(pod_name, None):
             self.referee.plugin_stops()
+            self.world.treat(name, "RestartPlugin")
             machine.ready.discard(pod_name)
             if labels_of(stopped)[labels.ROLE] == "device-plugin":
                 machine.plugin_stopped_at = self.world.now
@@ -147,7 +150,9 @@ class Kubelet:
         entry = json.loads(pod["metadata"]["annotations"][labels.WORKER_ENTRY])
         if entry["bootId"] != self.world["nodes"][name]["status"]["nodeInfo"]["bootID"]:
             return exited(int(action != "Reboot"))
-        return self._load(entry, name) if action == "Load" else self.take_out(entry, name, action)
+        if action == "Load":
+            return self._load(entry, name) | {"initContainerStatuses": extracted}
+        return self.take_out(entry, name, action)
 
     def _check(self, pod, name):
         entry = json.loads(pod["metadata"]["annotations"][labels.WORKER_ENTRY])
@@ -168,7 +173,7 @@ class Kubelet:
             waiting = {"reason": "ErrImagePull", "message": "not found"}
             return {"name": container["name"], "state": {"waiting": waiting}}
         machine.pulled.add(image)
-        return {"name": container["name"], "imageID": image}
+        return {"name": container["name"], "imageID": f"{image}@{self.world.digests[image]}"}
 
     def _load(self, entry, name):
         world, machine, config = self.world, self.world.machines[name], entry["config"]
@@ -177,6 +182,11 @@ class Kubelet:
         module, release = config["modprobe"]["moduleName"], release_of(image)
         if module in machine.forgotten:
             machine.loaded[module] = machine.forgotten.pop(module)
+        giver = entry.pop("takesOver", "")
+        if giver == f"{NAMESPACE}/{machine.loaded.get(module, {}).get('name')}":
+            require(machine.image(module) == image, 11, f"{image} passes for what {giver} loaded")
+            machine.loaded[module] = entry
+            return exited(0, json.dumps({"recorded": True}))
         if (earlier := machine.loaded.get(module)) and earlier["name"] == entry["name"]:
             return exited(0, json.dumps({"recorded": True, "earlier": earlier}))
         if entry["name"] == "gpu":
@@ -196,7 +206,7 @@ class Kubelet:
         return exited(0, json.dumps({"recorded": True}))
 
     def take_out(self, entry, name, action):
-        machine, module = self.world.machines[name], entry["config"]["modprobe"]["moduleName"]
+        machine, module = self.world.machines[name], kernel_module_of(entry)
         refused = action == "Unload" and name in self.world.busy_nodes
         self.referee.unload_begins(name, entry, refused)
         if action == "Unload" and module == "gpu" and machine.has_oopsed:
@@ -210,4 +220,5 @@ class Kubelet:
         machine.forgotten.pop(module, None)
         if module == "gpu":
             machine.defect = None
+            self.world.treat(name, "Reload")
         return exited(0)

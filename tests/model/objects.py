@@ -46,6 +46,11 @@ def image_of(pod):
     return pod["spec"]["containers"][0]["image"]
 
 
+def kernel_module_of(entry):
+    """None in the Pod that reboots a node for a Module without a loader."""
+    return entry["config"]["modprobe"].get("moduleName")
+
+
 def taints_of(node):
     return node["spec"].get("taints", ())
 
@@ -88,6 +93,12 @@ def condition(obj, kind):
 
 def rollout_of(module):
     return (module or {}).get("status", {}).get("rollout", {})
+
+
+def repair_of(module, name):
+    """Return the step of a repair for which the status lists the node."""
+    listed = rollout_of(module).get("nodes", ())
+    return next((each.get("repair") for each in listed if each["node"] == name), None)
 
 
 def entries_of(config, part):
@@ -137,8 +148,8 @@ def is_mapped(spec, node):
 
 
 def obstacles(spec, node):
-    """Return the taints that keep the Module from the node. Its own two do not."""
-    own = (labels.UPGRADING_TAINT, spec.get("startupTaint"))
+    """Return the taints that keep the Module from the node. Our own do not."""
+    own = (labels.UPGRADING_TAINT, labels.QUARANTINE_TAINT, spec.get("startupTaint"))
     others = (taint for taint in taints_of(node) if taint["key"] not in own)
     return [taint for taint in others if not tolerates(spec.get("tolerations", ()), taint)]
 

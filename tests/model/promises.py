@@ -35,8 +35,6 @@ from tests.model.objects import (
 
 OF_ROLLOUTS = (2, 3)
 REPLACED_PLUGIN = "plugin, for one that its DaemonSet starts in its place,"
-JUDGES_DEVICES_OUTSIDE_ROLLOUTS = False
-"""Whether Ready must also notice devices that no rollout has taken."""
 
 
 def allows_evictions(spec):
@@ -96,7 +94,9 @@ def _may_be_swapped(seen, name):
     role, running = seen.world.machines[name].user, seen.world.revision_on(name)[1]
     alike = (spec for spec in seen.specs if role_of(spec) == role)
     node = seen.world["nodes"][name]
-    return is_tainted(node) and any(revision_of(spec, node)[1] != running for spec in alike)
+    is_restarted = "RestartPlugin" in seen.nodes[name].repairs
+    has_another = any(revision_of(spec, node)[1] != running for spec in alike)
+    return is_tainted(node) and (is_restarted or has_another)
 
 
 @promise(1)
@@ -120,6 +120,16 @@ def nobody_is_evicted_unasked(seen, name):
         is_spared = seen.world.has_others_job(name) and "reload" not in spec["upgradePolicy"]
         return is_spared and f"the job on {name} is evicted, though its device is another vendor's"
     return f"the job on {name} is evicted"
+
+
+@promise(1)
+def a_node_that_works_is_not_repaired(seen, name, step):
+    return seen.nodes[name].is_steady and f"{name} gets a {step}, though it has served throughout"
+
+
+@promise(1)
+def each_repair_is_tried_once(seen, name, step):
+    return step in seen.nodes[name].repairs and f"{name} gets another {step}"
 
 
 @promise(2)
@@ -265,10 +275,11 @@ def ready_means_that_nodes_serve(seen, name, module):
         return None
     if not should_serve(spec, node) or seen.serves_fully(name):
         return None
+    # A node that was never seen with more devices may simply have no more.
     runs_the_spec = seen.world.revision_on(name) == revision_of(spec, node)
     only_lacks_devices = runs_the_spec and seen.world.machines[name].ready
     by_a_rollout = has_rollouts(spec) and name in seen.canaries()
-    if only_lacks_devices and not by_a_rollout and not JUDGES_DEVICES_OUTSIDE_ROLLOUTS:
+    if only_lacks_devices and not (by_a_rollout or seen.is_known_to_lack_devices(name)):
         return None
     devices = seen.world.devices_on(name)
     return f"Ready, while {name} has {seen.world.revision_on(name)} and offers {devices} devices"
@@ -301,6 +312,7 @@ def a_failure_is_the_revisions_own(seen, name, module):
 WHEN_SERVICE_IS_TAKEN = (a_loss_takes_nothing_from_a_node, a_job_keeps_its_driver)
 WHEN_A_JOB_IS_EVICTED = (nobody_is_evicted_unasked,)
 WHEN_AN_UPGRADE_BEGINS = (a_failure_stops_the_rollout,)
+WHEN_A_REPAIR_BEGINS = (a_node_that_works_is_not_repaired, each_repair_is_tried_once)
 WHEN_A_DRIVER_IS_ASSIGNED = (no_new_node_gets_what_has_failed,)
 WHEN_A_PLUGIN_STARTS = (a_plugin_runs_on_its_own_driver,)
 WHEN_A_REVISION_IS_TRIED = (

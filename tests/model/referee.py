@@ -116,6 +116,10 @@ class Referee:
                 machine.loaded[module] = machine.forgotten.pop(module)
 
     def _service_is_taken(self, name, what):
+        record = self.seen.nodes[name]
+        if step := record.repair:
+            self._judge(promises.WHEN_A_REPAIR_BEGINS, name, step)
+            record.repairs, record.repair = (*record.repairs, step), None
         self._judge(promises.WHEN_SERVICE_IS_TAKEN, name, what)
         self.seen.service_is_taken(name)
 

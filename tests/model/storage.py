@@ -12,6 +12,8 @@ import msgspec
 from informers.selector import matcher
 from informers.transport import ApiError
 
+TEMPLATE_GENERATION = "deprecated.daemonset.template.generation"
+
 
 class Crash(BaseException):
     """The manager ends here."""
@@ -31,6 +33,14 @@ def merged(old, patch):
 
 def _replaced(obj, path, value):
     return obj | {path[0]: _replaced(obj.get(path[0], {}), path[1:], value)} if path else value
+
+
+def _with_other_conditions(obj, patch):
+    """A strategic merge patch merges conditions by their type."""
+    by_type = {each["type"]: each for each in obj["status"]["conditions"]}
+    for each in patch["status"]["conditions"]:
+        by_type[each["type"]] = by_type.get(each["type"], {}) | each
+    return patch | {"status": {"conditions": list(by_type.values())}}
 
 
 class Storage:
@@ -63,6 +73,8 @@ class Storage:
             "creationTimestamp": self.timestamp(),
             "generation": 1,
         }
+        if plural == "daemonsets":
+            born["annotations"] = {TEMPLATE_GENERATION: "1"}
         return self._store(plural, merged(merged({"kind": plural}, body), {"metadata": born}))
 
     def patch(self, plural, name, patch):
@@ -79,7 +91,7 @@ class Storage:
             marks |= {"deletionTimestamp": self.timestamp(), "generation": generation}
         return self.patch(plural, name, {"metadata": marks})
 
-    def request(self, method, path, *, query=None, body=None, **_):
+    def request(self, method, path, *, query=None, body=None, content_type="", **_):
         if path == "/apis/resource.k8s.io":
             return SimpleNamespace(data=b'{"versions": [{"version": "v1"}]}')
         parts = path.split("/")[3 if path.startswith("/api/") else 4 :]
@@ -90,6 +102,8 @@ class Storage:
             self._count_read()
             answer = self[plural][name] if name else self._list(plural, query)
         else:
+            if "strategic" in content_type:
+                body = _with_other_conditions(self[plural][name], body)
             answer = self._write(method, plural, name, part, query, plain(body))
         return SimpleNamespace(data=msgspec.json.encode(answer))
 
@@ -150,6 +164,10 @@ class Storage:
         old = self[plural][name]
         if new == old:
             return old
+        if plural == "daemonsets":
+            is_edited = new["spec"]["template"] != old["spec"]["template"]
+            number = int(old["metadata"]["annotations"][TEMPLATE_GENERATION]) + is_edited
+            new = merged(new, {"metadata": {"annotations": {TEMPLATE_GENERATION: str(number)}}})
         if new.get("spec") != old.get("spec"):
             new = merged(new, {"metadata": {"generation": old["metadata"]["generation"] + 1}})
         return self._store(plural, new)

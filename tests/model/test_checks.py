@@ -6,7 +6,6 @@ import pytest
 
 from kmm import labels
 from tests.model.cluster import FIRST_GROUP, loader, plugin
-from tests.model.manager import Manager
 from tests.model.objects import labels_of, rollout_of
 from tests.model.story import DefaultStory, Story
 from tests.model.test_defaults import ever_tainted
@@ -112,7 +111,7 @@ def test_an_oops_fails_the_canary_which_keeps_its_taint_until_it_has_rebooted():
     story.world.spoil("gpu:v2", Defect.OOPSES)
     story.set_release("v2")
     story.run()
-    story.manager = Manager(story.world)
+    story.restart_manager()
     story.run_past_deadlines(2)
     assert "BUG: gpu_probe" in rollout_of(story.module)["failure"]["message"]
     assert "NeedsReboot" in story.ready()["message"]

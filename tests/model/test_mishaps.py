@@ -11,7 +11,6 @@ from kmm.cli.plan.model import Action
 from kmm.cli.plan.nodes import change_on
 from tests.model.cluster import SELECTOR, loader, plugin
 from tests.model.kube_controllers import collect_garbage
-from tests.model.manager import Manager
 from tests.model.objects import GPU
 from tests.model.story import DefaultStory
 from tests.model.test_defaults import ever_tainted, forget_resources
@@ -204,7 +203,7 @@ def test_a_job_gets_a_dropped_plugin_back_from_a_manager_that_starts_in_a_foregr
     story.delete(foreground=True)
     for _ in range(3):
         collect_garbage(story.world)
-    story.manager = Manager(story.world)
+    story.restart_manager()
     story.run()
     assert story.plugins() == ["plugin:1"]
 

@@ -24,6 +24,7 @@ from tests.model.storage import Storage
 
 KERNELS = ("6.1.0", "6.8.0")
 DEVICES = 4
+REPAIRS = ("RestartPlugin", "Reload", "Reboot")
 UNREACHABLE = "node.kubernetes.io/unreachable"
 
 
@@ -82,6 +83,7 @@ class World:
         self.machines = {}
         self.ids = map(str, itertools.count(1))
         self.missing_images = set()
+        self.digests = defaultdict(lambda: "sha256:1")
         self.broken_images = set()
         """What fails on every node: a release, a plugin, "check of" or "fs on" a release."""
         self.defects = {}
@@ -92,6 +94,8 @@ class World:
         """The check finds an obstacle on them."""
         self.dead_nodes = set()
         """Their devices are dead under any driver."""
+        self.cures = {}
+        """By dead node: the least step of a repair that brings its devices back."""
         self.failed = defaultdict(set)
         """By node: what failed there when it last ran."""
         self.resources = defaultdict(lambda: RESOURCE)
@@ -178,8 +182,14 @@ class World:
         self.machines[name] = Machine(pulled=self.machines[name].pulled)
         self.set_up(name, True)
         self.busy_nodes.discard(name)
+        self.treat(name, "Reboot")
         if f"job-{name}" in self["pods"]:
             self.storage.patch("pods", f"job-{name}", {"status": {"containerStatuses": []}})
+
+    def treat(self, name, step):
+        if name in self.cures and REPAIRS.index(step) >= REPAIRS.index(self.cures[name]):
+            del self.cures[name]
+            self.dead_nodes.discard(name)
 
     def offer_other_resource(self, name):
         self.storage.patch("nodes", name, {"status": {"allocatable": {OTHER_RESOURCE: "2"}}})

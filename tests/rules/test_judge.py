@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from kmm.rules.node.assignment import Baseline, Failed, NoVerdict, Passed, Purpose
-from kmm.rules.rollout.health_check import Check, CheckState
+from kmm.rules.node.health_check import Check, CheckState
 from kmm.rules.rollout.judge import judge
 from kmm.rules.states import State
 from tests.rules.upgrades import TWO_DEVICES, healthy, module, stuck

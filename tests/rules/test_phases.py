@@ -261,7 +261,7 @@ BASELINES = {
         upgrading(draining(), before=SERVED_TWO),
         replace(
             RESTARTS,
-            plan=replace(RESTARTS.plan, reason=Reason(State.STARTING_PLUGIN), healthy=False),
+            plan=replace(RESTARTS.plan, reason=Reason(State.STARTING_PLUGIN), running=False),
         ),
         TWO_DEVICES,
     ),
@@ -285,7 +285,9 @@ def test_a_rollback_has_a_deadline_of_its_own_and_then_the_taint_is_lifted():
     assert ended.verdict.message == "it broke; and after its rollback, LoadFailed: why"
 
 
-@pytest.mark.parametrize(("purpose", "checked"), [(each, each == "Upgrade") for each in Purpose])
+@pytest.mark.parametrize(
+    ("purpose", "checked"), [(each, each in ("Upgrade", "Repair")) for each in Purpose]
+)
 def test_a_way_back_needs_no_health_check(purpose, checked):
     assignment = encode(upgrading(reloading(1), purpose=purpose))
     on = with_annotations(node(READY), {labels.node_assignment(*KEY): assignment})

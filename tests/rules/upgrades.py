@@ -2,8 +2,8 @@
 
 from kmm.api.rollout import Failure, Upgrade
 from kmm.rules.node.assignment import Baseline
+from kmm.rules.node.health_check import Check, CheckState
 from kmm.rules.node.model import Decision, NodePlan, Turn
-from kmm.rules.rollout.health_check import Check, CheckState
 from kmm.rules.rollout.judge import UpgradingNode
 from kmm.rules.states import Reason, State
 from tests.rules.values import GROUP, KEY, NEW, OLD, entry, node, rolling, with_rollout
@@ -22,7 +22,7 @@ def module(listed="Pulling", policy=None, image="new:1", stopped=False, **rollou
 def waiting(pulled=True, has_turn=True, **seen):
     turn = Turn(NEW.current(node()), OLD.current(node())) if has_turn else None
     reason = Reason(State.WAITING_FOR_TURN)
-    plan = NodePlan(reason, decision=Decision(turn=turn), healthy=True, pulled=pulled)
+    plan = NodePlan(reason, decision=Decision(turn=turn), running=True, pulled=pulled)
     return UpgradingNode("a", plan, GROUP, **seen)
 
 
@@ -31,7 +31,7 @@ def tainted(**seen):
 
 
 def healthy(**seen):
-    plan = NodePlan(Reason(State.VERIFYING), healthy=True)
+    plan = NodePlan(Reason(State.VERIFYING), running=True)
     return UpgradingNode("a", plan, GROUP, **{"taint_holder": KEY, **seen})
 
 

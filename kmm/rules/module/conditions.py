@@ -5,17 +5,20 @@ with which Helm and Flux wait: they keep waiting while the first is true, and gi
 """
 
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Mapping, Sequence, Set
+from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from heapq import nsmallest
 
 from kmm.api.module import Condition, Module
 from kmm.api.rollout import Failure
 from kmm.rules.images.kernels import unknown_variables
+from kmm.rules.module.ledger import Group
 from kmm.rules.module.resolved import ResolvedModule
 from kmm.rules.states import Reason, State
 from kmm.rules.text import join_first, printable, truncate
+
+NodesByReason = Mapping[Reason, Collection[str]]
 
 MAX_PROBLEMS = 8
 MAX_DETAILS = 3
@@ -29,7 +32,10 @@ CHECK_FAILED = "its health check failed"
 IMAGE_REFUSED = "the image would not load"
 OOPSED = "the driver has crashed in the kernel"
 CANARIES_LOST = "two canaries in a row went down with the new revision, and were then removed"
+OUTBREAK = "nodes have broken since they passed with the new revision, and are taken back"
 PULL_SECRET_UNUSABLE = "PullSecretUnusable"
+MIXED_DIGESTS = "MixedDigests"
+_NOTES = (PULL_SECRET_UNUSABLE, MIXED_DIGESTS)
 NOTHING_UPGRADING = "no node is upgrading"
 _ORDER = {state: rank for rank, state in enumerate(State)}
 _DEADLINE_EXCEEDED = "ProgressDeadlineExceeded"
@@ -50,13 +56,15 @@ class Problem:
     reason: str
     message: str
     failed: bool = False
+    holds_release: bool = True
+    """Otherwise it is no edit's doing, and nothing that waits for an edit should wait for it."""
 
 
 UP_TO_DATE = Problem("UpToDate", "nothing is left to do")
 NOT_STALLED = Problem("NotStalled", "no failure is final")
 
 
-def of_nodes(nodes: Mapping[Reason, Collection[str]]) -> list[Problem]:
+def of_nodes(nodes: NodesByReason) -> list[Problem]:
     """Sum up the nodes that are not settled, those furthest along first."""
     by_state: dict[State, dict[str, Collection[str]]] = {}
     for (state, detail), names in nodes.items():
@@ -92,7 +100,7 @@ def of_module(module: ResolvedModule) -> list[Problem]:
         found.append(Problem("RolloutAborted", message, failed=True))
     elif failure := rollout.failure:
         found.append(Problem("RolloutFailed", describe_failure(failure), failed=True))
-    for upgrade in rollout.nodes[:MAX_DETAILS]:
+    for upgrade in [each for each in rollout.nodes if not each.repair][:MAX_DETAILS]:
         reason = "RollingBack" if upgrade.rolling_back else "RollingOut"
         message = f"{upgrade.node} is {upgrade.phase}: {upgrade.waiting_for}"
         found.append(Problem(reason, message.removesuffix(": ")))
@@ -100,7 +108,7 @@ def of_module(module: ResolvedModule) -> list[Problem]:
 
 
 def describe_failure(failure: Failure) -> str:
-    if failure.message.startswith(CANARIES_LOST):
+    if failure.message.startswith((CANARIES_LOST, OUTBREAK)):
         return failure.message
     outcomes = {CHECK_FAILED: "is rolled back", IMAGE_REFUSED: "is untouched", OOPSED: "has failed"}
     what = outcomes.get(failure.message.partition(":")[0], "missed its deadline and is rolled back")
@@ -112,12 +120,18 @@ def describe_failure(failure: Failure) -> str:
 def conditions(
     module: ResolvedModule,
     problems: Sequence[Problem],
-    nodes: Mapping[Reason, Collection[str]],
+    nodes: NodesByReason,
     now: str,
+    own_faults: Set[str] = frozenset(),
 ) -> tuple[Condition, ...]:
+    """`own_faults` are the nodes that have broken under a revision that works elsewhere."""
     assert module.module is not None
-    notes = [each for each in problems if each.reason == PULL_SECRET_UNUSABLE]
-    found = [*of_module(module), *of_nodes(nodes), *(p for p in problems if p not in notes)]
+    broken, others = _split(nodes, own_faults)
+    excused = [replace(each, holds_release=False) for each in of_nodes(broken)]
+    notes = [each for each in problems if each.reason in _NOTES]
+    found = [*of_module(module), *of_nodes(others), *excused]
+    found += (each for each in problems if each not in notes)
+    found.sort(key=lambda each: not each.holds_release)
     failures = [each for each in found if each.failed]
     waits = [each for each in found if not each.failed]
     halt = _halt(module)
@@ -131,15 +145,18 @@ def conditions(
     notes += [
         Problem("UnknownVariable", note) for note in unknown_variables(module.snapshot.container)
     ]
+    notes += _unserved(nodes)
     settled = _settled(nodes, notes)
+    unfinished = [each for each in failures + waits if each.holds_release]
+    stall = _stall(module, [each for each in unfinished if each.failed], others, now)
+    ready = not failures and not waits
     failures += notes if failures else []
     waits += notes if waits and not failures else []
-    ready, stall = not failures and not waits, _stall(module, failures, nodes, now)
     rows = {
         "Ready": (ready, failures + waits or [settled]),
         "Progressing": (bool(waits) and not halt, waits or failures[:1] or [settled]),
         "Degraded": (bool(failures), failures or [Problem("NoFailures", "nothing is failing")]),
-        "Reconciling": (not ready and not stall, (failures + waits)[:1] or [UP_TO_DATE]),
+        "Reconciling": (bool(unfinished) and not stall, unfinished[:1] or [UP_TO_DATE]),
         "Stalled": (stall is not None, [stall or NOT_STALLED]),
     }
     generation = module.module.metadata.generation
@@ -150,6 +167,32 @@ def conditions(
         if each.type != "Reconciling" or each.observed_generation == generation
     )
     return as_conditions(rows, stored, generation, now)
+
+
+def _split(nodes: NodesByReason, some: Set[str]) -> tuple[NodesByReason, NodesByReason]:
+    if not some:
+        return {}, nodes
+    inside = {why: part for why, names in nodes.items() if (part := some & set(names))}
+    return inside, {why: rest for why, names in nodes.items() if (rest := set(names) - some)}
+
+
+def _unserved(nodes: NodesByReason) -> list[Problem]:
+    """Name the selected nodes that a taint keeps the Module from. That is no failure."""
+    details = {why: names for (state, why), names in nodes.items() if state is State.TAINTED}
+    message = f"{name_by_detail(details, 'node')}: selected, but not served"
+    return [Problem(State.TAINTED, message)] if details else []
+
+
+def mixed_digests(digests: Mapping[tuple[Group, str, str], Collection[str]]) -> list[Problem]:
+    """Name the tags that stand for different images on the nodes of one group."""
+    by_tag: dict[tuple[Group, str], dict[str, Collection[str]]] = {}
+    for (group, image, digest), names in sorted(digests.items()):
+        by_tag.setdefault((group, image), {})[digest] = names
+    return [
+        Problem(MIXED_DIGESTS, f"{image} differs between {name_by_detail(its, 'node')}")
+        for (_, image), its in by_tag.items()
+        if len(its) > 1
+    ][:MAX_DETAILS]
 
 
 def stall_deadline(module: Module) -> datetime | None:
@@ -201,7 +244,7 @@ def stored_write_failures(stored: Iterable[Condition]) -> list[Problem]:
 def _stall(
     module: ResolvedModule,
     failures: Sequence[Problem],
-    nodes: Mapping[Reason, Collection[str]],
+    nodes: NodesByReason,
     now: str,
 ) -> Problem | None:
     """Say why waiting longer is no use. A failure that may pass first gets its deadline."""
@@ -217,12 +260,13 @@ def _stall(
     return None
 
 
-def _rollout_is_moving(module: ResolvedModule, nodes: Mapping[Reason, Collection[str]]) -> bool:
+def _rollout_is_moving(module: ResolvedModule, nodes: NodesByReason) -> bool:
     """A node that is being upgraded has a deadline of its own, once its images are pulled."""
     failing = [names for (state, _), names in nodes.items() if state.failed]
     return any(
         upgrade.phase != "Pulling" or not any(name in names for names in failing)
         for name, upgrade in module.upgrades.items()
+        if not upgrade.repair
     )
 
 
@@ -236,7 +280,7 @@ def _true_now(module: Module, kind: str) -> Condition | None:
 def _halt(module: ResolvedModule) -> Problem | None:
     """Say why the rollout starts on no node, once none is upgrading."""
     rollout = module.rollout
-    if rollout is None or rollout.nodes:
+    if rollout is None or any(not each.repair for each in rollout.nodes):
         return None
     if module.paused or rollout.failure:
         failed = "RolloutAborted" if rollout.aborted else "RolloutFailed"
@@ -267,10 +311,10 @@ def count_of(number: int, noun: str) -> str:
     return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
 
 
-def _settled(nodes: Mapping[Reason, Collection[str]], notes: Iterable[Problem]) -> Problem:
+def _settled(nodes: NodesByReason, notes: Iterable[Problem]) -> Problem:
     ready = len(nodes.get(Reason(State.READY), ()))
     message = f"ready on {count_of(ready, 'node')}"
-    for state in (State.TAINTED, State.OPTED_OUT, State.KEPT_UNTIL_REBOOT):
+    for state in (State.OPTED_OUT, State.KEPT_UNTIL_REBOOT):
         if details := {why: names for (each, why), names in nodes.items() if each is state}:
             message += f"\n{state}: {name_by_detail(details, 'node')}"
     message += "".join(f"\n{note.reason}: {note.message}" for note in notes)

@@ -19,6 +19,10 @@ from kmm.rules import pods
 from kmm.rules.lazy import lazy
 from kmm.rules.module.revisions import PluginRevision, id_of, plugin_run_by, version_run_by
 
+# The API server counts the edits of a DaemonSet's template, and its Pods say which they are of.
+_SET_GENERATION = "deprecated.daemonset.template.generation"
+_POD_GENERATION = "pod-template-generation"
+
 
 class Slot(NamedTuple):
     """What tells a Module's DaemonSets, and their Pods, apart."""
@@ -67,6 +71,13 @@ class PluginSets:
 
     def running(self, plugin: PluginRevision | None) -> DaemonSet | None:
         return next((each for each, runs in self._oldest_first if runs and runs == plugin), None)
+
+    def is_about_to_replace(self, pod: Pod) -> bool:
+        """Whether its DaemonSet has been updated in place since the Pod was made."""
+        made_from, owner = pod.metadata.labels.get(_POD_GENERATION), pod.metadata.controller
+        ours = (s.metadata for s in self.daemon_sets if owner and s.metadata.uid == owner.uid)
+        is_older = any(each.annotations.get(_SET_GENERATION) != made_from for each in ours)
+        return is_older and not self.never_updated
 
     def spec_of(self, plugin: PluginRevision) -> Snapshot | None:
         """Return a plugin's spec. A lost one is found again if an edit changed only the version."""

@@ -215,7 +215,7 @@ class ResolvedModule:
 
     @lazy
     def attempt(self) -> str:
-        """Changes with each retry, and each edit of the spec but a pause, repair or kernelUpdates."""
+        """Changes with each retry, and each edit but a pause or one of repair or kernelUpdates."""
         # Evict counts as unset, so that saying it aloud or leaving it out restarts nothing.
         drain = "" if self.policy.drain == "Evict" else self.policy.drain
         unpaused = replace(

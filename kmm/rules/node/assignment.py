@@ -14,6 +14,8 @@ import msgspec
 from informers.resource import Key, Value
 from kmm import labels
 from kmm.api.core import Node, Toleration
+from kmm.api.rollout import RepairStep
+from kmm.rules import names
 from kmm.rules.module.ledger import Finding
 from kmm.rules.module.revisions import NOTHING, NodeRevision, same_revision
 
@@ -34,6 +36,12 @@ class Purpose(StrEnum):
     """The rollout has failed or was aborted, and an earlier revision is tried in its place."""
     ROLLBACK = "Rollback"
     """The node returns to what it had. Nothing is on trial, and there is no other way back."""
+    REPAIR = "Repair"
+    """The node keeps its revision, of which a part is stopped and started again."""
+
+    @property
+    def goes_back(self) -> bool:
+        return self in (Purpose.TAKE_BACK, Purpose.ROLLBACK)
 
 
 class Draining(Value, frozen=True, tag=True):
@@ -83,6 +91,18 @@ class Oops(Value, frozen=True):
     quote: str
 
 
+class Restart(Value, frozen=True):
+    """What a repair has yet to take from the node. Each part then comes back as it always does."""
+
+    plugin_pods: tuple[str, ...] = ()
+    """By UID."""
+    kernel_module: bool = False
+    boot_id: str = ""
+
+
+_NO_RESTART = Restart()
+
+
 class NodeUpgrade(Value, frozen=True):
     """While it has one, the node has the upgrade taint and counts against the budget."""
 
@@ -95,6 +115,8 @@ class NodeUpgrade(Value, frozen=True):
     phase: Draining | Reloading | Verifying
     before: Baseline = Baseline()
     oops: Oops | None = None
+    repair: RepairStep | None = None
+    restart: Restart = _NO_RESTART
 
 
 class Passed(Value, frozen=True, tag=True):
@@ -124,6 +146,31 @@ class NoVerdict(Value, frozen=True, tag=True):
 Verdict = Passed | Failed | NoVerdict
 
 
+class Unhealthy(Value, frozen=True):
+    """The node has had a fault for longer than the deadline, and has not recovered."""
+
+    since: datetime
+    attempt: str
+    own_fault: bool = False
+    """Its revision works on its group, so no edit is to blame."""
+    quarantined: bool = False
+
+
+class Repairs(Value, frozen=True):
+    """They outlast a recovery, so that a node which keeps breaking runs out of them."""
+
+    tried: tuple[RepairStep, ...]
+    last_at: datetime
+
+
+class StartupTaint(Value, frozen=True):
+    key: str
+    boot_id: str
+    """The last boot that was seen. The taint returns once for each further one."""
+    has_returned: bool = False
+    """So it is ours to lift if the Module leaves."""
+
+
 class Assignment(Value, frozen=True):
     revision: NodeRevision = NOTHING
     """What the node should run now, also after a reboot or the loss of a Pod."""
@@ -147,10 +194,17 @@ class Assignment(Value, frozen=True):
     """The Module's, when the node last ran the spec. Its Pods request those until its upgrade."""
     other_resources: tuple[str, ...] | None = None
     """The extended resources that it offered before the device plugin started, if we saw that."""
+    unhealthy: Unhealthy | None = None
+    repairs: Repairs | None = None
+    startup_taint: StartupTaint | None = None
 
     @property
     def reloading(self) -> bool:
         return self.upgrade is not None and isinstance(self.upgrade.phase, Reloading)
+
+    @property
+    def restart(self) -> Restart:
+        return self.upgrade.restart if self.upgrade and self.reloading else _NO_RESTART
 
     @property
     def can_be_released(self) -> bool:
@@ -175,6 +229,11 @@ class Assignment(Value, frozen=True):
 def assignment_of(node: Node, module: Key) -> Assignment | None:
     text = node.metadata.annotations.get(labels.node_assignment(*module))
     return _decode(text) if text else None
+
+
+def assignments(node: Node) -> dict[Key, Assignment]:
+    modules = filter(None, map(names.module_of_annotation, node.metadata.annotations))
+    return {key: found for key in modules if (found := assignment_of(node, key))}
 
 
 def encode(record: Value | None) -> str | None:

@@ -13,7 +13,8 @@ from kmm.api.images import ImageSpec
 from kmm.api.nmc import Entry
 from kmm.rules.module.resolved import ResolvedModule
 from kmm.rules.module.revisions import same_driver
-from kmm.rules.node import describe, kernel_state, pulling
+from kmm.rules.node import describe, health, kernel_state, pulling
+from kmm.rules.node.health_check import CheckState, plan_startup_check
 from kmm.rules.node.model import Decision, ModuleOnNode, NodePlan, StartWorker
 from kmm.rules.node.node_labels import (
     LabelPlan,
@@ -66,7 +67,8 @@ def converge(
     # And for its Pods.
     may_run = _plugin_may_run(module, node, label_plan)
     work = plan_worker(module, node, transition, selection, plugin_may_run=may_run)
-    if isinstance(transition, LeaveToOther) and not (may_run or node.plugins):
+    handing_over = transition.waiting if isinstance(transition, LeaveToOther) else None
+    if isinstance(transition, LeaveToOther) and not (handing_over or may_run or node.plugins):
         loaded = None
     pulls = [replacement] if replacement.images else ahead
     pull_plan = pulling.plan_pulls(module, node, pulls, selection.blocking)
@@ -81,22 +83,34 @@ def converge(
         or work.reason
         or pull_plan.reason
         or plugin_wait
+        or handing_over
         or describe.at_rest(module, node, decision, loaded, service)
         or describe.READY[bool(label_plan.changes)]
     )
+    running = settled and _runs_assignment(decision, loaded, service)
+
+    # And how healthy it is.
+    devices = node.devices.shortfall if service.plugin_wanted else ""
+    serves = (running or (settled and service.ready)) and not devices
+    check_steps, check = plan_startup_check(module, node, serves=serves)
+    is_staying = assignment and not (selection.taints or selection.held or leaving)
+    fault = health.fault_of(node, work.reason, plugin_wait, devices, check) if is_staying else ""
     return NodePlan(
         reason=reason,
         wanted=wanted,
         recorded=_record(module, node, loaded, work),
         labels=label_plan.changes | plugin_ready_labels(module, node, service),
-        steps=pull_plan.steps + work.steps,
+        steps=pull_plan.steps + work.steps + check_steps,
         needs_live_read=work.needs_live_read or _disturbs(module, node, decision, label_plan),
         decision=decision,
         awaits_dependency=describe.awaits_dependency(module, node, selection),
         loaded=loaded,
         leaving=leaving,
         starts_plugin=service.plugin_may_start and bool(label_plan.changes) and not node.plugins,
-        healthy=settled and _runs_assignment(decision, loaded, service),
+        running=running,
+        fault=fault,
+        healthy=serves and check.state is CheckState.PASSED,
+        health=None if label_plan.kept else health.describe(decision, reason, fault, check),
         polls=work.needs_live_read and reason.state is State.WAITING_FOR_HOLDERS,
         kept=label_plan.kept,
         pulled=all(each.is_done(node) for each in pulls),

@@ -81,6 +81,7 @@ def loaded_as(wanted: Entry, loaded: Entry) -> Entry:
         unload_from=loaded.unload_from,
         warning=loaded.warning,
         firmware_folder=loaded.firmware_folder,
+        digest=loaded.digest,
     )
 
 
@@ -111,7 +112,8 @@ def _known_now(view: ModuleOnNode) -> Entry | None:
 
 def _found_by(loader: Worker) -> Entry:
     """Return what a loader that succeeded has loaded, or the earlier load that it found."""
-    entry, report = loader.entry, loader.report
+    entry, report = replace(loader.entry, takes_over=""), loader.report
+    image_id = next((each.image_id for each in loader.pod.status.init_container_statuses), "")
     if earlier := report.earlier:
         # The node says what it has loaded, but not with which ServiceAccount or Secret.
         entry = replace(
@@ -123,6 +125,8 @@ def _found_by(loader: Worker) -> Entry:
         unload_from="Record" if report.recorded else "",
         warning=report.warning,
         firmware_folder=report.firmware_folder,
+        # Without a repository before it, the runtime's ID is no digest that a registry knows.
+        digest="" if report.earlier else image_id.partition("@")[2],
     )
 
 

@@ -10,6 +10,7 @@ from informers.resource import Key
 from kmm.api.core import Node, Pod, Taint
 from kmm.api.images import ImageSpec
 from kmm.api.nmc import Entry
+from kmm.api.rollout import RepairStep
 from kmm.api.worker_report import Finding
 from kmm.rules.module.plugin_sets import Slot
 from kmm.rules.module.revisions import NOTHING, NodeRevision
@@ -58,6 +59,14 @@ class Rival(Struct, frozen=True):
     """Both Modules were found with it here, and both go on serving from it."""
 
 
+class Heir(Struct, frozen=True):
+    """Another Module that keeps the very same kernel module loaded when this one leaves."""
+
+    module: Key
+    has_it: bool
+    """Its own loader has found the load, so it is that Module's to unload."""
+
+
 class DeviceCount(Struct, frozen=True):
     """How many of the Module's devices a node offers, as far as the caches know."""
 
@@ -65,6 +74,14 @@ class DeviceCount(Struct, frozen=True):
     best: int = 0
     enough: int = sys.maxsize
     """An administrator accepts this many, however many it has had."""
+
+    @property
+    def shortfall(self) -> str:
+        return shortfall(self.offered, self.best)
+
+
+def shortfall(offered: int, expected: int, what: str = "devices") -> str:
+    return f"it offers {offered} of the {expected} {what} that it had" if offered < expected else ""
 
 
 class ModuleOnNode(Struct, frozen=True):
@@ -80,6 +97,8 @@ class ModuleOnNode(Struct, frozen=True):
     """By `PullRequest.account`."""
     surplus: tuple[Pod, ...] = ()
     """Its workers that cannot be read, or that come after the first."""
+    startup_checks: tuple[Pod, ...] = ()
+    """Its health checks for the startup taint. An upgrade looks after its own."""
     plugins: tuple[Pod, ...] = ()
     """Its plugin Pods that have not finished."""
     users: tuple[DeviceUser, ...] = ()
@@ -93,6 +112,9 @@ class ModuleOnNode(Struct, frozen=True):
     pinned_by: tuple[Key, ...] = ()
     """Those of them, and of their own dependents, that only a reboot unloads."""
     rival: Rival | None = None
+    heir: Heir | None = None
+    inherits_from: Key | None = None
+    """It is that Module's heir, and nothing but the load is left of that one here."""
     assignment: Assignment | None = None
     devices: DeviceCount = DeviceCount()
     has_successor: bool = False
@@ -121,6 +143,10 @@ class StartPull(Struct, frozen=True):
     account: str = ""
 
 
+class StartCheck(Struct, frozen=True):
+    name: str
+
+
 class StopMode(Enum):
     DELETE = auto()
     """Its result is recorded, or does not count."""
@@ -140,7 +166,7 @@ class StopPod(Struct, frozen=True):
     """Its work is over, so its name can be freed without waiting for the kubelet."""
 
 
-Step = StartWorker | StartPull | StopPod
+Step = StartWorker | StartPull | StartCheck | StopPod
 
 
 class Selection(Struct, frozen=True):
@@ -174,6 +200,7 @@ class Turn(Struct, frozen=True):
     goal: NodeRevision
     fallback: NodeRevision
     purpose: Purpose = Purpose.UPGRADE
+    repair: RepairStep | None = None
 
 
 class Decision(Struct, frozen=True):
@@ -218,8 +245,14 @@ class NodePlan(Struct, frozen=True):
     """What is loaded is on its way out."""
     starts_plugin: bool = False
     """The label changes let a plugin start, and none is running."""
-    healthy: bool = False
+    running: bool = False
     """It runs what it should, is labelled so, and its plugin is ready."""
+    fault: str = ""
+    """Why it does not serve, though nothing keeps it from that."""
+    healthy: bool = False
+    """It serves all its devices, if only from an earlier revision, and has no check to pass."""
+    health: Reason | None = None
+    """What its health adds to `reason`, which only says what is being done."""
     polls: bool = False
     """It waits for containers to stop, which no cache tells."""
     kept: Slot | None = None
@@ -230,6 +263,11 @@ class NodePlan(Struct, frozen=True):
     """What the check has against them."""
     images: tuple[ImageSpec, ...] = ()
     """The images that the node needs to exist."""
+
+    @property
+    def shown(self) -> Reason:
+        """What the status says."""
+        return self.health or self.reason
 
     @property
     def selected(self) -> bool:

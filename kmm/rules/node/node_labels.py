@@ -65,7 +65,12 @@ def plan_service(
     slot = _slot(module, node, decision, loaded if ready else None if between_drivers else wanted)
     supported = ready if has_loader else stable and all(each.loaded for each in node.missing)
     plugin_wanted = assigned is not None and slot.role is not None and supported
-    outdated = [pod for pod in node.plugins if not plugin_wanted or slot_of(pod) != slot]
+    restarted = assigned.restart.plugin_pods if assigned else ()
+    outdated = [
+        pod
+        for pod in node.plugins
+        if not plugin_wanted or slot_of(pod) != slot or pod.metadata.uid in restarted
+    ]
     return Service(has_loader, ready, slot, plugin_wanted, outdated)
 
 

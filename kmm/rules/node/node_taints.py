@@ -7,8 +7,9 @@ from msgspec.structs import replace
 
 from informers.resource import Key
 from kmm import labels
-from kmm.api.core import Node
+from kmm.api.core import Node, Taint
 from kmm.rules import taints
+from kmm.rules.node.assignment import assignments
 
 _KEEP_AUTOSCALERS_OFF = (labels.DO_NOT_DISRUPT, labels.SCALE_DOWN_DISABLED)
 
@@ -47,9 +48,23 @@ def with_autoscaler_annotations(node: Node) -> Node:
     return with_annotations(node, {**dict.fromkeys(lacking, "true"), **record})
 
 
+def with_taints(node: Node, keys: Iterable[str]) -> Node:
+    """Add a NoSchedule taint for each key that the node has none with."""
+    have = {taint.key for taint in node.spec.taints}
+    more = tuple(Taint(key, "NoSchedule") for key in sorted(keys) if key not in have)
+    return replace(node, spec=replace(node.spec, taints=node.spec.taints + more)) if more else node
+
+
+def with_quarantine(node: Node) -> Node:
+    """All Modules share the taint. It is there while one of them has given the node up."""
+    if any(each.unhealthy and each.unhealthy.quarantined for each in assignments(node).values()):
+        return with_taints(node, [labels.QUARANTINE_TAINT])
+    return without_taints(node, [labels.QUARANTINE_TAINT])
+
+
 def without_taints(node: Node, keys: Iterable[str]) -> Node:
     kept = tuple(taint for taint in node.spec.taints if taint.key not in keys)
-    return replace(node, spec=replace(node.spec, taints=kept))
+    return node if kept == node.spec.taints else replace(node, spec=replace(node.spec, taints=kept))
 
 
 def _replaced(annotations: dict[str, str]) -> dict[str, str | None]:

@@ -15,6 +15,7 @@ class Cause(StrEnum):
     NOT_WANTED = "the node should no longer have it"
     DEPENDENCY_UNLOADED = "a Module that it depends on is being unloaded"
     REPLACED = "another driver replaces it"
+    REPAIR = "the node is unhealthy, and a reload may repair it"
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,12 +40,16 @@ class Unload:
 class Reboot:
     """The plugin stops, and the node boots without the kernel module."""
 
-    entry: Entry
+    entry: Entry | None
+    """None for a Module that has only a plugin."""
 
 
 @dataclass(frozen=True, slots=True)
 class LeaveToOther:
     """The plugin stops. The kernel module stays, since another Module serves from it."""
+
+    waiting: Reason | None = None
+    """Set while the load is still ours to answer for."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,13 +74,20 @@ def plan_transition(
 ) -> Transition:
     """`successor_can_load`: the wanted image is on the node, and no taint bars its loader."""
     oops = node.upgrade.oops if node.upgrade else None
-    if oops and oops.boot_id == node.node.status.node_info.boot_id:
+    boot_id = node.node.status.node_info.boot_id
+    if oops and oops.boot_id == boot_id:
         return AwaitReboot(Reason(State.NEEDS_REBOOT, f"an unload could hang after {oops.quote}"))
+    if boot_id and node.assignment and node.assignment.restart.boot_id == boot_id:
+        pressure = node_pressure(node.node)
+        return Postpone(pressure) if pressure else Reboot(loaded or wanted)
     if loaded is None:
         return Load(wanted) if wanted else Stay()
     cause = _why_unload(node, loaded, wanted, successor_can_load)
     if cause is None:
         return Stay()
+    if cause is Cause.NOT_WANTED and (heir := node.heir):
+        waiting = Reason(State.WAITING_FOR_OWNER, f"the Module {heir.module} takes it over")
+        return LeaveToOther(None if heir.has_it else waiting)
     if node.rival and node.rival.shares:
         return LeaveToOther() if cause is Cause.NOT_WANTED else Stay()
     if loaded.keep_loaded and not node.reloading:
@@ -97,4 +109,6 @@ def _why_unload(
         return Cause.DEPENDENCY_UNLOADED
     if successor_can_load and not same_driver(loaded, wanted):
         return Cause.REPLACED
+    if node.assignment and node.assignment.restart.kernel_module:
+        return Cause.REPAIR
     return None

@@ -7,7 +7,8 @@ from msgspec.structs import replace
 from kmm import labels
 from kmm.api.core import Pod, Taint
 from kmm.api.images import ImageSpec
-from kmm.api.nmc import Entry
+from kmm.api.loader import Modprobe
+from kmm.api.nmc import Entry, ModuleConfig
 from kmm.rules import pods, taints
 from kmm.rules.images import tags
 from kmm.rules.images.pipeline import is_settled
@@ -124,6 +125,9 @@ def _job(
     module: ResolvedModule, node: ModuleOnNode, transition: Transition, selection: Selection
 ) -> StartWorker | None:
     match transition:
+        case Load(entry) if node.inherits_from:
+            why = f"it takes over what the Module {node.inherits_from} has loaded"
+            return StartWorker("Load", replace(entry, takes_over=str(node.inherits_from)), why)
         case Load(entry):
             why = "the node has rebooted" if kernel_state.rebooted(node) else "the node needs it"
             return StartWorker("Load", entry, why)
@@ -135,8 +139,17 @@ def _job(
             return StartWorker("Unload", unloader, cause)
         case Reboot(entry):
             why = "only a reboot takes the old kernel module out"
-            return StartWorker("Reboot", _unloader_entry(module, entry), why)
+            if node.upgrade and node.upgrade.repair:
+                why = "the node is unhealthy, and a reboot may repair it"
+            entry = _unloader_entry(module, entry) if entry else _without_loader(module, node)
+            return StartWorker("Reboot", entry, why)
     return None
+
+
+def _without_loader(module: ResolvedModule, node: ModuleOnNode) -> Entry:
+    """Return what a worker needs to know that has no kernel module to see to."""
+    config = ModuleConfig(node.node.kernel, "", False, Modprobe())
+    return Entry(module.key.name, module.key.namespace, module.spec.service_account, config)
 
 
 def _awaits_new_version(module: ResolvedModule, loaded: Entry) -> bool:
@@ -203,9 +216,13 @@ def _unloader_entry(module: ResolvedModule, loaded: Entry) -> Entry:
 def _before_load(
     module: ResolvedModule, node: ModuleOnNode, entry: Entry, blocking: list[Taint]
 ) -> Reason | None:
-    if node.missing:
-        dependencies = join_first(each.module for each in node.missing)
-        return Reason(State.WAITING_FOR_DEPENDENCY, dependencies)
+    missing = list(node.missing)
+    # A node that reboots while it is cordoned gets back what it had, though no label says so.
+    if blocking and kernel_state.rebooted(node):
+        blocking = [taint for taint in blocking if taint.effect == "NoExecute"]
+        missing = [each for each in missing if not (each.loaded and each.label.endswith(".ready"))]
+    if missing:
+        return Reason(State.WAITING_FOR_DEPENDENCY, join_first(each.module for each in missing))
     return obstacle(module, node, entry, blocking)
 
 

@@ -34,6 +34,7 @@ _LISTED_AS: dict[type, api.Phase] = {
     Reloading: "Reloading",
     Verifying: "Verifying",
 }
+_PURPOSES = {Urgency.TAKE_BACK: Purpose.TAKE_BACK, Urgency.REPAIR: Purpose.REPAIR}
 
 
 class Budget(NamedTuple):
@@ -75,6 +76,10 @@ class RolloutNodes:
     busy: Set[str] = frozenset()
     """The nodes whose devices are in use."""
     budgets: Mapping[Key, Budget] = field(default_factory=dict)
+    too_many_unhealthy: bool = False
+    """The cause is then probably not on the nodes, so none is repaired."""
+    in_doubt: bool = False
+    """Upgraded nodes are failing, and their deadline will tell whether the revision is to blame."""
 
 
 def count(number_or_share: int | str, total: int) -> int:
@@ -165,7 +170,8 @@ def _fill(
         pending, retry_at = nodes.pending[name], nodes.deferred.get(name)
         if name in listed or (retry_at and now < retry_at) or (pending.canary and at_risk - {name}):
             return False
-        if len(taken | {name}) > budget or not _may_start(module, rollout, pending, window_open):
+        may_start = _may_start(module, rollout, nodes, pending, window_open)
+        if len(taken | {name}) > budget or not may_start:
             return False
         interrupted = others.keys() & pending.interrupts
         has_room = all(len(others[k] | {name}) <= nodes.budgets[k].most for k in interrupted)
@@ -179,6 +185,7 @@ def _fill(
             _in_short(module.key, pending.fallback),
             rolling_back=pending.urgency is Urgency.TAKE_BACK,
             waiting_for=nodes.waiting_for.get(name, ""),
+            repair=pending.repair,
         )
         taken.add(name)
         zones.add(pending.zone)
@@ -195,16 +202,18 @@ def is_canary(module: ResolvedModule, node: InFlight) -> bool:
     upgrade = node.assignment.upgrade
     assert upgrade is not None
     is_proven = module.ledger.is_proven(node.group, upgrade.goal)
-    return upgrade.purpose is Purpose.ROLLBACK or not is_proven
+    return upgrade.purpose is Purpose.ROLLBACK or not (is_proven or upgrade.repair)
 
 
 def is_large(rollout: Rollout | None) -> bool:
     return rollout is not None and len(rollout.nodes) > LARGE
 
 
-def orders(rollout: Rollout) -> set[tuple[str, bool, bool, bool]]:
+def orders(rollout: Rollout) -> set[tuple[str, bool, bool, bool, str | None]]:
     """Return what is acted on in status.rollout.nodes. The rest of an entry only describes."""
-    return {(e.node, e.phase == "Done", e.rolling_back, e.went_down) for e in rollout.nodes}
+    return {
+        (e.node, e.phase == "Done", e.rolling_back, e.went_down, e.repair) for e in rollout.nodes
+    }
 
 
 def can_wait(stored: Rollout, new: Rollout, nodes: RolloutNodes) -> bool:
@@ -277,8 +286,7 @@ def _under_way(
     ):
         upgrade, canary = node.assignment.upgrade, is_canary(module, node)
         assert upgrade is not None
-        is_forward = upgrade.purpose is Purpose.UPGRADE
-        is_halted = (module.paused or rollout.failure) if is_forward else not _takes_back(rollout)
+        is_halted = _is_halted(module, rollout, nodes, upgrade.purpose)
         has_no_place = is_halted or kept >= budget or (canary and has_canary)
         called_off = bool(node.assignment.can_be_released and has_no_place)
         kept, has_canary = kept + (not called_off), has_canary or (canary and not called_off)
@@ -290,13 +298,14 @@ def _under_way(
             phase="Done" if called_off else _LISTED_AS[type(phase)],
             previous=_in_short(module.key, upgrade.fallback),
             devices=upgrade.before.devices or None,
-            rolling_back=not is_forward,
+            rolling_back=upgrade.purpose.goes_back,
             started_at=_in_seconds(phase.started_at if isinstance(phase, Reloading) else None),
             healthy_since=_in_seconds(
                 phase.healthy_since if isinstance(phase, Verifying) else None
             ),
             waiting_for="its upgrade is called off" if called_off else waiting_for,
             went_down=is_down and is_on_trial,
+            repair=upgrade.repair,
         )
 
 
@@ -308,7 +317,8 @@ def _overtaken_canary(module: ResolvedModule, rollout: Rollout, nodes: RolloutNo
         assert upgrade is not None
         if _has_spec(module, node):
             return ""
-        is_stale = upgrade.attempt != module.attempt and not node.assignment.can_be_released
+        is_committed = not (node.assignment.can_be_released or upgrade.repair)
+        is_stale = upgrade.attempt != module.attempt and is_committed
         if is_stale and node.up and spec.is_mapped and not same_revision(upgrade.fallback, spec):
             overtaken.append((not is_canary(module, node), name))
     return min(overtaken)[1] if overtaken and not rollout.failure else ""
@@ -320,16 +330,24 @@ def _has_spec(module: ResolvedModule, node: InFlight) -> bool:
     return bool(upgrade and is_forward and same_revision(upgrade.goal, spec))
 
 
-def _takes_back(rollout: Rollout) -> bool:
-    return rollout.failure is not None and not rollout.failure.take_back
+def _is_halted(
+    module: ResolvedModule, rollout: Rollout, nodes: RolloutNodes, purpose: Purpose
+) -> bool:
+    if purpose.goes_back:
+        return rollout.failure is None or rollout.failure.take_back
+    if purpose is Purpose.REPAIR:
+        return module.paused or nodes.too_many_unhealthy
+    return module.paused or rollout.failure is not None
 
 
-def _may_start(module: ResolvedModule, rollout: Rollout, node: Pending, window_open: bool) -> bool:
-    if node.urgency is Urgency.TAKE_BACK:
-        return _takes_back(rollout)
-    if module.paused or rollout.failure:
+def _may_start(
+    module: ResolvedModule, rollout: Rollout, nodes: RolloutNodes, node: Pending, window_open: bool
+) -> bool:
+    purpose = _PURPOSES.get(node.urgency, Purpose.UPGRADE)
+    if _is_halted(module, rollout, nodes, purpose):
         return False
-    return window_open or node.urgency is Urgency.UNVERIFIED
+    gets_another_revision = purpose is Purpose.UPGRADE and node.urgency is not Urgency.UNVERIFIED
+    return not gets_another_revision or (window_open and not nodes.in_doubt)
 
 
 def _in_short(module: Key, revision: NodeRevision) -> Entry:

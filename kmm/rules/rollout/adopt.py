@@ -99,5 +99,5 @@ def _tolerations(module: ResolvedModule, node: ModuleOnNode) -> tuple[Toleration
     of_plugin = next((each.spec.template.spec.tolerations for each in running), None)
     had = node.wanted or node.recorded
     given = had.tolerations if had else of_plugin or module.spec.pod_tolerations
-    ours = (*taints.PRESSURE, taints.UPGRADING, taints.NO_SCHEDULE)
+    ours = (*taints.ALWAYS_TOLERATED, taints.NO_SCHEDULE)
     return tuple(each for each in given if each not in ours or each in module.spec.tolerations)

@@ -16,7 +16,7 @@ from kmm.rules.module.ledger import Group, group_of
 from kmm.rules.module.resolved import ResolvedModule
 from kmm.rules.module.revisions import NOTHING, NodeRevision, same_driver, same_revision
 from kmm.rules.node import kernel_state
-from kmm.rules.node.assignment import Assignment, Draining, Origin
+from kmm.rules.node.assignment import Assignment, Draining, Origin, StartupTaint
 from kmm.rules.node.model import Decision, ModuleOnNode, Selection
 from kmm.rules.rollout import turns
 from kmm.rules.rollout.adopt import adopt
@@ -158,7 +158,7 @@ def is_new_to_its_group(case: Case) -> Decision | None:
         return None
     ledger = case.module.ledger_to_go_by
     safe = ledger.safe(case.group) or case.module.ledger.good(case.group)
-    first = safe or (case.spec if _has_never_served(case.module) else None)
+    first = safe or (case.spec if has_never_served(case.module) else None)
     if first and (case.has_new_kernel or not _costs_an_in_tree_driver(case, first)):
         return case.give(first, Origin.LEDGER if safe else Origin.SPEC)
     return case.give(NOTHING, Origin.LEDGER) if own else Decision()
@@ -174,7 +174,7 @@ def has_nothing_to_lose(case: Case) -> Decision | None:
         return Decision(replace(back, boot_id=node.node.status.node_info.boot_id))
     if module.paused:
         return None
-    if module.rollout and _has_never_served(module):
+    if module.rollout and has_never_served(module):
         needs_unload = case.is_loaded and not same_driver(own.revision, case.spec)
         serves = any(pod.ready for pod in node.plugins) or _costs_an_in_tree_driver(case, case.spec)
         return None if needs_unload or serves else case.give(case.spec, Origin.SPEC)
@@ -293,10 +293,22 @@ def _kept_current(case: Case, assignment: Assignment) -> Assignment:
         assignment = replace(assignment, resource_names=_resource_names(case, assignment))
     if _may_learn_resources(case, assignment):
         assignment = replace(assignment, other_resources=node.node.extended_resources)
+    if assignment.startup_taint or module.spec.startup_taint:
+        assignment = replace(assignment, startup_taint=_startup_taint(case, assignment))
+    if (was := assignment.unhealthy) and not was.own_fault and was.attempt != module.attempt:
+        assignment = replace(assignment, unhealthy=None)  # A correction gets its own deadline.
     if case.selection.held:
         return assignment
     tolerations = module.spec.pod_tolerations
     return replace(assignment, selector_hash=module.selector_hash, tolerations=tolerations)
+
+
+def _startup_taint(case: Case, assignment: Assignment) -> StartupTaint | None:
+    key, boot_id = case.module.spec.startup_taint, case.node.node.status.node_info.boot_id
+    known = assignment.startup_taint
+    if known is None or known.key != key:
+        return StartupTaint(key, boot_id) if key else None
+    return known if known.boot_id == boot_id else StartupTaint(key, boot_id, has_returned=True)
 
 
 def _resource_names(case: Case, assignment: Assignment) -> tuple[str, ...]:
@@ -354,10 +366,10 @@ def _costs_an_in_tree_driver(case: Case, revision: NodeRevision) -> bool:
         case.node.node.metadata.creation_timestamp,
     )
     is_newer = finding and finding.passed and joined and datetime.fromisoformat(joined) > finding.at
-    return bool(removed) and not is_newer
+    return bool(removed) and not (is_newer or case.node.inherits_from)
 
 
-def _has_never_served(module: ResolvedModule) -> bool:
+def has_never_served(module: ResolvedModule) -> bool:
     if module.findings or module.module is None:
         return False
     if module.rollout:

@@ -46,6 +46,12 @@ class ExtendedResources:
         others = self._of_neighbours()
         return [n for n in sorted(self.node.status.allocatable) if "/" in n and n not in others]
 
+    def only_candidate(self) -> list[str]:
+        """A plugin that was running before we came has taught us nothing, but may be alone."""
+        was_found = self.assignment and self._offered_before is None and self.has_device_plugin
+        candidates = self.in_doubt() if was_found else []
+        return candidates if len(candidates) == 1 else []
+
     def new(self) -> tuple[str, ...]:
         """Those that the node has begun to offer since the device plugin started there.
 

@@ -11,7 +11,7 @@ from kmm.rules.module.conditions import IMAGE_REFUSED
 from kmm.rules.module.ledger import Finding, Group
 from kmm.rules.module.resolved import ResolvedModule
 from kmm.rules.module.revisions import same_driver, same_revision
-from kmm.rules.node import pulling
+from kmm.rules.node import model, pulling
 from kmm.rules.node.assignment import (
     Assignment,
     Failed,
@@ -23,8 +23,8 @@ from kmm.rules.node.assignment import (
     Verdict,
     Verifying,
 )
+from kmm.rules.node.health_check import Check, CheckState
 from kmm.rules.node.model import NodePlan
-from kmm.rules.rollout.health_check import Check, CheckState
 from kmm.rules.states import State
 
 MOST_DOUBLINGS = 6
@@ -38,6 +38,8 @@ class UpgradingNode(Struct, frozen=True):
     plan: NodePlan
     group: Group = Group()
     boot_id: str = ""
+    plugin_pods: tuple[str, ...] = ()
+    """By UID."""
     up: bool = True
     marked_for_removal: bool = False
     taint_holder: Key | None = None
@@ -140,17 +142,19 @@ def shortfall(upgrade: NodeUpgrade, node: UpgradingNode) -> str:
     """Say what the node lacks, the health check apart."""
     if not node.up:
         return "the node is not ready"
-    if not node.plan.healthy:
+    if not node.plan.running:
         return node.users or node.dependent_stuck or str(node.plan.reason)
-    if node.devices is not None and node.devices < min(upgrade.before.devices, node.enough_devices):
-        return f"it offers {node.devices} of the {upgrade.before.devices} devices that it had"
+    expected = min(upgrade.before.devices, node.enough_devices)
+    if node.devices is not None and (lacks := model.shortfall(node.devices, expected)):
+        return lacks
     offered, had = dict(node.resources), dict(upgrade.before.resources)
     for name, amount in had.items():
         # A new plugin may offer the same devices under another of its vendor's names.
         vendor = name.partition("/")[0] + "/"
         renamed = (n for new, n in offered.items() if new not in had and new.startswith(vendor))
-        if (left := offered.get(name) or sum(renamed)) < min(amount, node.enough_devices):
-            return f"it offers {left} of the {amount} {name} that it had"
+        left, expected = offered.get(name) or sum(renamed), min(amount, node.enough_devices)
+        if lacks := model.shortfall(left, expected, name):
+            return lacks
     return node.dependent_down
 
 

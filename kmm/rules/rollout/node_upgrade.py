@@ -12,10 +12,12 @@ from kmm.api.dra import ResourceSlice, published
 from kmm.rules import pods, taints
 from kmm.rules.module.ledger import group_of
 from kmm.rules.module.revisions import same_driver
-from kmm.rules.node.assignment import Assignment, Draining, NoVerdict, Purpose, Reloading, Verifying
-from kmm.rules.rollout import drain, health_check, kernel_log, phases, turns
+from kmm.rules.node import health_check
+from kmm.rules.node.assignment import Assignment, Draining, NoVerdict, Reloading, Verifying
+from kmm.rules.node.health_check import Check
+from kmm.rules.node.model import Turn
+from kmm.rules.rollout import drain, kernel_log, phases, turns
 from kmm.rules.rollout.drain import Drain, DrainScope
-from kmm.rules.rollout.health_check import Check
 from kmm.rules.rollout.judge import UpgradingNode
 from kmm.rules.rollout.phases import Advance
 from kmm.rules.rollout.snapshot import NodeSnapshot
@@ -85,27 +87,27 @@ def needs_slices(snapshot: NodeSnapshot, key: Key) -> bool:
     upgrade, plan = snapshot.view(key).upgrade, snapshot.plan(key)
     if upgrade is None or not snapshot.dra_drivers(key):
         return False
-    return isinstance(upgrade.phase, Draining) or plan.healthy or plan.starts_plugin
+    return isinstance(upgrade.phase, Draining) or plan.running or plan.starts_plugin
 
 
 def drain_scope(snapshot: NodeSnapshot, key: Key) -> DrainScope:
     module, plan, view = snapshot.resolve(key), snapshot.plan(key), snapshot.view(key)
-    next_step = view.upgrade or plan.turn
-    goal = next_step.goal if next_step else module.current(snapshot.node)
+    turn = view.upgrade or plan.turn or Turn(module.current(snapshot.node), plan.revision)
+    goal = turn.goal
     is_in_the_way = plan.state is State.WAITING_FOR_HOLDERS and view.reloading
     if not (
         is_in_the_way
-        or turns.disturbs_users(module, replace(view, assignment=plan.decision.assignment), goal)
+        or turns.disturbs_users(module, replace(view, assignment=plan.decision.assignment), turn)
     ):
         return DrainScope()
-    reloads = plan.loaded is not None and not same_driver(plan.loaded, goal)
+    reloads = turns.reloads(plan.loaded, turn)
     affected = [key, *(snapshot.affected_by(key) if reloads else ())]
     # Users that lose their devices for good have nowhere to go, so a removal evicts nobody.
     is_removal = goal.is_empty or (goal.id.plugin is None and bool(view.plugins))
     is_refused = any(snapshot.resolve(each).policy.drain == "Wait" for each in affected)
     return DrainScope(
         users={user.pod: user for user in snapshot.holders(affected)},
-        whole_node=reloads and module.policy.reload == "Reboot",
+        whole_node=reloads and turns.reboots(module, turn),
         evict=module.drain == "Evict" and not (is_removal or is_refused),
     )
 
@@ -136,6 +138,7 @@ def plan_upgrade(
         plan=plan,
         group=group_of(node),
         boot_id=node.status.node_info.boot_id,
+        plugin_pods=tuple(pod.metadata.uid for pod in snapshot.view(key).plugins),
         up=node.up_since is not None,
         marked_for_removal=turns.is_marked_for_removal(node),
         taint_holder=taints.upgraded_by(node),
@@ -150,7 +153,7 @@ def plan_upgrade(
         resources=tuple((name, each.offered) for name, each in in_doubt.items() if each.offered),
         best_resources=tuple((name, each.best) for name, each in in_doubt.items() if each.best),
         unobserved=readings.error,
-        serving_dependents=tuple(k for k in snapshot.affected_by(key) if snapshot.plan(k).healthy),
+        serving_dependents=tuple(k for k in snapshot.affected_by(key) if snapshot.plan(k).running),
         dependent_down=_dependent_down(snapshot, dependents),
         dependent_stuck=_dependent_stuck(snapshot, key),
         check=check,
@@ -165,7 +168,7 @@ def plan_upgrade(
     checking = bool(check_name) and isinstance(new, Verifying)
     needed = {check_name * checking, log_name * progress.reads_kernel_log}
     spent = (p for name, p in checks.items() if name not in needed or health_check.was_rejected(p))
-    counts_devices = progress.assignment.reloading and plan.healthy and readings.slices is not None
+    counts_devices = progress.assignment.reloading and plan.running and readings.slices is not None
     return UpgradeStep(
         before,
         progress,
@@ -219,7 +222,7 @@ def _has_tried_goal(snapshot: NodeSnapshot, key: Key) -> bool:
 def _check_name(snapshot: NodeSnapshot, key: Key, assignment: Assignment) -> str:
     """Name the Pod of the health check, if the node is to pass one. A way back needs none."""
     module, upgrade = snapshot.resolve(key), assignment.upgrade
-    is_checked = upgrade and upgrade.purpose is Purpose.UPGRADE and module.policy.health_check
+    is_checked = upgrade and not upgrade.purpose.goes_back and module.policy.health_check
     if upgrade and is_checked and isinstance(upgrade.phase, Reloading):
         return health_check.pod_name(module, snapshot.node, upgrade.phase)
     return ""
@@ -240,7 +243,8 @@ def _best_devices(snapshot: NodeSnapshot, key: Key, readings: Readings) -> int:
     best, in_group = snapshot.view(key).devices.best, readings.best_in_group
     at_least = 1 if best or in_group else 0
     # While a node is on trial or has just booted, its group may have no other node to go by.
-    is_on_trial = snapshot.plan(key).turn and not snapshot.is_outdated(key)
+    turn = snapshot.plan(key).turn
+    is_on_trial = turn and (turn.repair or not snapshot.is_outdated(key))
     has_booted_alone = snapshot.plan(key).loaded is None and not in_group
     return max(best if is_on_trial or has_booted_alone else min(best, in_group), at_least)
 
@@ -249,7 +253,7 @@ def _dependent_down(snapshot: NodeSnapshot, dependents: Iterable[Key]) -> str:
     for key in dependents:
         plan = snapshot.plan(key)
         belongs_here = plan.eligible or plan.awaits_dependency
-        if belongs_here and not plan.healthy:
+        if belongs_here and not plan.running:
             return f"the Module {key} does not serve again: {plan.reason}"
     return ""
 
@@ -263,4 +267,4 @@ def _dependent_stuck(snapshot: NodeSnapshot, key: Key) -> str:
 
 def _check_pods(snapshot: NodeSnapshot, key: Key) -> list[Pod]:
     own = snapshot.own_pods.get(key, ())
-    return [pod for pod in own if pods.examines_node(pod)]
+    return [pod for pod in own if pods.examines_node(pod) and not pods.is_startup_check(pod)]

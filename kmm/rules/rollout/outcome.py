@@ -8,11 +8,13 @@ from msgspec.structs import replace
 
 from kmm import labels
 from kmm.api.rollout import Failure, Rollout, Upgrade
-from kmm.rules.module.conditions import CANARIES_LOST
+from kmm.rules.module.conditions import CANARIES_LOST, OUTBREAK
 from kmm.rules.module.ledger import Finding, Group, Stop
 from kmm.rules.module.resolved import ResolvedModule
 from kmm.rules.module.revisions import NodeRevision, RevisionId, same_revision
 from kmm.rules.node.assignment import Assignment, Failed, Passed
+from kmm.rules.rollout.outbreaks import Outbreak
+from kmm.rules.text import join_first
 
 MOST_LOST_CANARIES = 2
 
@@ -28,6 +30,7 @@ class Evidence:
     has_served: bool = False
     lost: Mapping[tuple[Group, RevisionId], NodeRevision] = field(default_factory=dict)
     """Of the revisions in `serving` whose spec is lost: what one of their nodes is assigned."""
+    outbreak: Outbreak | None = None
 
 
 def is_news(module: ResolvedModule, finding: Finding, *, stopped: bool) -> bool:
@@ -53,6 +56,10 @@ def new_findings(
     """Return the verdicts of upgrades or, while there are none, what serving nodes show."""
     verdicts = (each.verdict for each in assignments.values())
     findings = [each.finding for each in verdicts if isinstance(each, Passed | Failed)]
+    if (outbreak := evidence.outbreak) and outbreak.is_confirmed:
+        group, spec = outbreak.group, module.revision_id
+        if not module.ledger.has_failed(group, module.revision(spec, group)):
+            findings.append(Finding(spec, group, False, now, outbreak.nodes[0]))
     upgrading = any(each.upgrade for each in assignments.values())
     news = [each for each in findings if is_news(module, each, stopped=stopped)]
     shown = (
@@ -121,6 +128,9 @@ def concluded(
                 is_first = failure is None or take_back > failure.take_back
                 if is_first or (failure and (failure.node, failure.take_back) == (name, take_back)):
                     failure = Failure(name, message, last_good, take_back)
+    if failure is None and (outbreak := evidence.outbreak) and outbreak.is_confirmed:
+        message = f"{OUTBREAK}: {join_first(outbreak.nodes)}"
+        failure = Failure(outbreak.nodes[0], message, last_good)
     lost = _lost_canaries(rollout, assignments)
     if len(lost) >= MOST_LOST_CANARIES and failure is None:
         failure = Failure(lost[-1], f"{CANARIES_LOST}: {', '.join(lost)}", last_good)

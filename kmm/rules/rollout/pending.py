@@ -5,6 +5,7 @@ from enum import IntEnum, auto
 from typing import NamedTuple
 
 from informers.resource import Key
+from kmm.api.rollout import RepairStep
 from kmm.rules.module.revisions import NOTHING, NodeRevision
 
 
@@ -13,6 +14,7 @@ class Urgency(IntEnum):
 
     TAKE_BACK = auto()
     UNVERIFIED = auto()
+    REPAIR = auto()
     BROKEN = auto()
     """It has no working driver, and so nothing to lose."""
     UPGRADE = auto()
@@ -33,6 +35,7 @@ class Pending(NamedTuple):
     """Its goal is unproven for its group."""
     has_booted: bool = False
     """It loads nothing until it is admitted or refused."""
+    repair: RepairStep | None = None
 
 
 class PendingNodes(Mapping[str, Pending]):

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from kmm.rules.module.conditions import OOPSED
 from kmm.rules.module.resolved import ResolvedModule
 from kmm.rules.module.revisions import same_driver, same_revision
+from kmm.rules.node import repair
 from kmm.rules.node.assignment import (
     Assignment,
     Baseline,
@@ -24,12 +25,14 @@ from kmm.rules.node.assignment import (
     Passed,
     Purpose,
     Reloading,
+    Restart,
     Verdict,
     Verifying,
 )
+from kmm.rules.node.health_check import CheckState
 from kmm.rules.rollout import judge, kernel_log, outcome, windows
-from kmm.rules.rollout.health_check import CheckState
 from kmm.rules.rollout.judge import UpgradingNode
+from kmm.rules.rollout.turns import reboots
 from kmm.rules.states import State
 from kmm.rules.text import truncate
 
@@ -100,7 +103,7 @@ def _after_oops(
 ) -> Advance:
     verdict = judge.failed(module, upgrade, node, f"{OOPSED}: {quote}", now)
     back = _turned_back(module, upgrade, now)
-    if _reboots(module):
+    if reboots(module, upgrade):
         turned = _turn_round(assignment, back, node)
     else:
         # It is assigned its old revision at once, so that any boot loads that.
@@ -129,10 +132,10 @@ def _step(
         return Advance(replace(assignment, revision=upgrade.fallback, upgrade=None))
     if node.plan.state is State.WAITING_FOR_REBOOT:
         return _release(assignment)  # A dependent that never unloads has pinned the kernel module.
-    if turned := _follow_orders(module, upgrade, node, now):
+    if not upgrade.repair and (turned := _follow_orders(module, upgrade, node, now)):
         return Advance(_turn_round(assignment, turned, node), "the spec has changed or is aborted")
     match upgrade.phase:
-        case Reloading(drained_for_reboot=False) if _reboots(module) and node.plan.leaving:
+        case Reloading(drained_for_reboot=False) if reboots(module, upgrade) and node.plan.leaving:
             return _enter(assignment, Draining(now), "a reboot needs the whole node drained")
         case Reloading() as phase if node.taint_holder == module.key:
             return _verify(module, assignment, upgrade, phase, node, now)
@@ -150,6 +153,8 @@ def is_admitted(module: ResolvedModule, node: UpgradingNode) -> bool:
         and turn is not None
         and listed.phase in ("Pulling", "Draining")
         and listed.rolling_back == (turn.purpose is Purpose.TAKE_BACK)
+        and listed.repair == turn.repair
+        and (turn.repair is None or bool(node.plan.fault))
     )
 
 
@@ -164,8 +169,8 @@ def _begin(
     if node.taint_holder not in (None, module.key):
         return Advance(assignment, f"the Module {node.taint_holder} is upgrading this node")
     is_verified = same_revision(assignment.revision, turn.goal)
-    repairs = is_verified or turn.purpose is Purpose.TAKE_BACK
-    if not repairs and not windows.schedule(module.policy.windows, now).is_open:
+    is_urgent = is_verified or turn.purpose is Purpose.TAKE_BACK
+    if not is_urgent and not windows.schedule(module.policy.windows, now).is_open:
         return Advance(assignment, "the window has closed")
     # A node that has the unproven revision already may well be broken by it.
     best = node.best_devices
@@ -173,7 +178,14 @@ def _begin(
         Baseline(False, best, best, node.serving_dependents) if is_verified else _baseline(node)
     )
     upgrade = NodeUpgrade(
-        turn.purpose, turn.goal, turn.fallback, module.attempt, now, Draining(now), before
+        turn.purpose,
+        turn.goal,
+        turn.fallback,
+        module.attempt,
+        now,
+        Draining(now),
+        before,
+        repair=turn.repair,
     )
     most = max(assignment.best_devices, node.devices or 0)
     return Advance(replace(assignment, upgrade=upgrade, best_devices=most))
@@ -197,7 +209,7 @@ def _baseline(node: UpgradingNode) -> Baseline:
     """A node that is still on its way up, say after a reboot, is taken to be as well as ever."""
     plan, dependents = node.plan, node.serving_dependents
     best = min(node.best_devices, node.enough_devices)
-    if plan.healthy and node.devices is not None:
+    if plan.running and node.devices is not None:
         return Baseline(
             node.devices < best, node.devices, max(node.devices, best), dependents, True
         )
@@ -216,7 +228,8 @@ def _drain_untouched(
     turn = node.plan.turn
     if module.rollout is None:
         return Advance(assignment, "the rollout has yet to see the latest spec")
-    if not (turn and is_admitted(module, node) and same_revision(turn.goal, upgrade.goal)):
+    is_as_begun = turn and same_revision(turn.goal, upgrade.goal) and turn.repair == upgrade.repair
+    if not (turn and is_as_begun and is_admitted(module, node)):
         is_halted = (module.paused or module.stopped) and upgrade.purpose is Purpose.UPGRADE
         if turn and node.blocked and not (is_halted or isinstance(assignment.verdict, Failed)):
             why = f"it has yielded its place, and waits for {node.users}"
@@ -225,17 +238,20 @@ def _drain_untouched(
         return _release(assignment)
     if not node.plan.pulled:
         return _await_pull(module, assignment, node, now)
+    phase = upgrade.phase
+    assert isinstance(phase, Draining)
+    if upgrade.repair:
+        return _drain(module, assignment, upgrade, phase, node, now)
     old, before = upgrade.before, _baseline(node)
     # A node that has booted, or whose plugin restarts, has not broken for that.
     if node.unobserved or (before.broken > old.broken and not (old.serving and before.serving)):
-        before = replace(old, serving=old.serving and node.plan.healthy)
+        before = replace(old, serving=old.serving and node.plan.running)
     if not module.policy.resource_names and _keeps_a_device_plugin(assignment, upgrade):
         # What was learnt may be wrong or incomplete, so the node must get back all that it had.
         had = node.resources if before.serving else () if before.broken else node.best_resources
         before = replace(before, resources=had)
     upgrade = replace(upgrade, goal=turn.goal, attempt=module.attempt, before=before)
-    assert isinstance(upgrade.phase, Draining)
-    return _drain(module, replace(assignment, upgrade=upgrade), upgrade, upgrade.phase, node, now)
+    return _drain(module, replace(assignment, upgrade=upgrade), upgrade, phase, node, now)
 
 
 def _keeps_a_device_plugin(assignment: Assignment, upgrade: NodeUpgrade) -> bool:
@@ -255,12 +271,11 @@ def _drain(
         other = node.taint_holder and f"the Module {node.taint_holder} is upgrading this node"
         return Advance(assignment, other or "")
     if not (blocker := node.unobserved or node.users):
-        origin = Origin.UPGRADE if upgrade.purpose is Purpose.UPGRADE else Origin.ROLLBACK
-        moved = replace(assignment, revision=upgrade.goal, origin=origin, tried="")
-        return _enter(moved, Reloading(now, now, drained_for_reboot=_reboots(module)))
+        reloading = Reloading(now, now, drained_for_reboot=reboots(module, upgrade))
+        return _enter(_moved(assignment, upgrade, node, now), reloading)
     timeout = module.policy.drain_timeout_seconds
     # A node that has failed, or is half-way to another revision, cannot be released as it is.
-    is_fit = assignment.can_be_released or (node.plan.healthy and not assignment.verdict)
+    is_fit = assignment.can_be_released or (node.plan.running and not assignment.verdict)
     if timeout is None or not is_fit:
         return Advance(assignment, blocker)
     limit = phase.tainted_at + timedelta(seconds=timeout) + TIME_TO_EVICT * node.evictions_due
@@ -269,6 +284,18 @@ def _drain(
     why = f"it did not drain in {timeout} s: {blocker}"
     verdict = NoVerdict(why, module.attempt, now + max(timedelta(seconds=timeout), LEAST_DEFERRAL))
     return Advance(replace(assignment, upgrade=None, verdict=verdict), why, verdict=verdict)
+
+
+def _moved(
+    assignment: Assignment, upgrade: NodeUpgrade, node: UpgradingNode, now: datetime
+) -> Assignment:
+    """Return what has `converge` take the node to its goal."""
+    if upgrade.repair is None:
+        origin = Origin.UPGRADE if upgrade.purpose is Purpose.UPGRADE else Origin.ROLLBACK
+        return replace(assignment, revision=upgrade.goal, origin=origin, tried="")
+    restart = repair.restart_for(upgrade.repair, node.boot_id, node.plugin_pods)
+    attempted = repair.with_attempt(assignment, upgrade.repair, now)
+    return replace(attempted, upgrade=replace(upgrade, restart=restart))
 
 
 def _follow_orders(
@@ -284,7 +311,7 @@ def _follow_orders(
             return _turned_back(module, upgrade, now)
         # A node that is well again finishes. The way back has its own canary, and may be closed.
         swapped = {"goal": upgrade.fallback, "fallback": upgrade.goal, "purpose": Purpose.TAKE_BACK}
-        return None if node.plan.healthy else _drained_again(module, upgrade, now, **swapped)
+        return None if node.plan.running else _drained_again(module, upgrade, now, **swapped)
     if has_spec or module.paused:
         return None
     if rollout.canary == node.name and upgrade.attempt != module.attempt:
@@ -302,6 +329,8 @@ def _verify(
 ) -> Advance:
     lacks = node.unobserved or judge.shortfall(upgrade, node)
     upgrade = replace(upgrade, phase=_next_phase(phase, node, lacks, now))
+    if upgrade.restart.kernel_module and node.plan.loaded is None:
+        upgrade = replace(upgrade, restart=Restart())
     assignment, why = replace(assignment, upgrade=upgrade), lacks or node.check.message
     if node.unobserved:
         return Advance(assignment, why)
@@ -343,6 +372,10 @@ def _conclude(
 ) -> Advance:
     is_as_before = judge.verified_at(module, upgrade) is not None
     why = "" if is_as_before or isinstance(verdict, Passed) else verdict.message
+    if isinstance(verdict, Passed) and node.plan.healthy:
+        assignment = replace(assignment, unhealthy=None)
+    if upgrade.repair:  # It says nothing of the revision, and has no way back.
+        return Advance(replace(assignment, upgrade=None), why)
     if upgrade.purpose is Purpose.ROLLBACK:
         # Nothing more can be tried, and the taint would keep all other work off the node for good.
         first = assignment.verdict
@@ -414,7 +447,3 @@ def _enter(assignment: Assignment, phase: Draining | Reloading, why: str = "") -
 
 def _release(assignment: Assignment) -> Advance:
     return Advance(replace(assignment, upgrade=None))
-
-
-def _reboots(module: ResolvedModule) -> bool:
-    return module.policy.reload == "Reboot"

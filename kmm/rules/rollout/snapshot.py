@@ -2,7 +2,6 @@
 
 import re
 import sys
-from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -12,18 +11,19 @@ from kmm.api.core import Node, Pod
 from kmm.api.nmc import NodeModulesConfig
 from kmm.rules import names, pods, taints
 from kmm.rules.lazy import lazy
-from kmm.rules.module.ledger import group_of
 from kmm.rules.module.resolved import ResolvedModule
-from kmm.rules.module.revisions import NodeRevision, same_driver, same_revision
-from kmm.rules.node import kernel_state, ownership
+from kmm.rules.module.revisions import same_driver, same_revision
+from kmm.rules.node import kernel_state
 from kmm.rules.node.assignment import assignment_of
 from kmm.rules.node.converge import converge
-from kmm.rules.node.model import Dependency, DeviceCount, DeviceUser, ModuleOnNode, NodePlan, Rival
+from kmm.rules.node.model import Dependency, DeviceCount, DeviceUser, ModuleOnNode, NodePlan
 from kmm.rules.node.node_labels import has_plugin_target, holders
 from kmm.rules.pods import Puller, Worker
 from kmm.rules.rollout.assign import assign
 from kmm.rules.rollout.extended_resources import ExtendedResources
 from kmm.rules.rollout.pull_ahead import pull_ahead
+from kmm.rules.rollout.rivalry import Rivalry
+from kmm.rules.rollout.turns import reboots
 from kmm.rules.rollout.users import Workload, users_of
 
 
@@ -138,7 +138,7 @@ class NodeSnapshot:
         """Return the Module's DRA driver, and any that it ran here before an edit."""
         dra, entry = self.resolve(module).spec.dra, self.recorded.get(module)
         named = {dra.driver_name if dra else "", entry.dra_driver if entry else ""}
-        return (named | self._running_dra_drivers(module)) - {""}
+        return (named | self.running_dra_drivers(module)) - {""}
 
     def reloaded_with(self, module: Key) -> list[Key]:
         """Return the Modules that must unload before this one can."""
@@ -149,7 +149,8 @@ class NodeSnapshot:
 
     def affected_by(self, module: Key) -> list[Key]:
         """Return the other Modules that a reload of this one interrupts."""
-        if self.resolve(module).policy.reload == "Reboot":
+        resolved, turn = self.resolve(module), self.view(module).upgrade or self.plan(module).turn
+        if reboots(resolved, turn) if turn else resolved.policy.reload == "Reboot":
             return sorted({*self.wanted, *self.plugins} - {module})
         return self.reloaded_with(module)
 
@@ -161,6 +162,7 @@ class NodeSnapshot:
         worker, pullers, surplus = pods.sort_out(
             self.own_pods.get(key, ()), self._modules.is_outdated
         )
+        rivalry = Rivalry(self, self._modules.asking_for)
         is_pinned = module.policy.reload != "Reboot" and self._is_ever_pinned(key)
         return ModuleOnNode(
             node=self.node,
@@ -169,6 +171,7 @@ class NodeSnapshot:
             worker=worker,
             pullers=pullers,
             surplus=surplus,
+            startup_checks=tuple(filter(pods.is_startup_check, self.own_pods.get(key, ()))),
             plugins=tuple(pod for pod in self.plugins.get(key, ()) if not pod.finished),
             users=self.users(key),
             is_live=self.is_live,
@@ -176,10 +179,12 @@ class NodeSnapshot:
             missing=tuple(self._missing(module)),
             dependents=dependents,
             pinned_by=tuple(entry.key for entry in above if entry and entry.keep_loaded),
-            rival=self._rival(module),
+            rival=rivalry.rival(module),
+            heir=rivalry.heir(module),
+            inherits_from=rivalry.predecessor(key),
             assignment=assignment_of(self.node, key),
             devices=self._devices(module),
-            has_successor=self._has_successor(module),
+            has_successor=rivalry.has_successor(module),
             moves_at_boot=is_pinned or not module.drain,
         )
 
@@ -223,21 +228,12 @@ class NodeSnapshot:
 
     def _devices(self, module: ResolvedModule) -> DeviceCount:
         named, own = self.device_names(module.key), assignment_of(self.node, module.key)
+        named = named or self.resources(module.key).only_candidate()
         counted, enough = self.count(named), _accepted_devices(module, self.node)
         best = max(counted.best, own.best_devices if own and named else 0)
         return DeviceCount(counted.offered, min(best, enough), enough)
 
-    def _has_successor(self, module: ResolvedModule) -> bool:
-        have = self.node.metadata.labels
-        if names.matches(module.spec.selector, have):
-            return False
-        asking = {
-            k for name in ownership.of_spec(module.snapshot) for k in self._modules.asking_for(name)
-        }
-        others = (self.resolve(key) for key in asking - {module.key})
-        return any(_could_take_over(each, self.node) for each in others)
-
-    def _running_dra_drivers(self, module: Key) -> set[str]:
+    def running_dra_drivers(self, module: Key) -> set[str]:
         running = self.plugins.get(module, ())
         found = {pod.metadata.annotations.get(labels.DRA_DRIVER, "") for pod in running}
         if assignment := assignment_of(self.node, module):
@@ -280,71 +276,6 @@ class NodeSnapshot:
             # A label can outlive the truth for a moment, say just after a reboot.
             if not labelled or plan.loaded is None:
                 yield Dependency(label, other, loaded=stays)
-
-    @lazy
-    def _owners(self) -> dict[str, list[Key]]:
-        """By kernel module or DRA driver: the Modules that have it here, or have been given it."""
-        owners: dict[str, list[Key]] = defaultdict(list)
-        # What a deleted Module has left until the next reboot has no owner, and is no trace.
-        for key in sorted(self.traces):
-            owned = set[str]()
-            workers = filter(None, map(pods.as_worker, self.own_pods.get(key, ())))
-            entries = (self.wanted.get(key), self.recorded.get(key), *(w.entry for w in workers))
-            for entry in filter(None, entries):
-                owned.update(ownership.kernel_module(entry.config.modprobe))
-            drivers, spec = self._running_dra_drivers(key), self.resolve(key).spec
-            given = key in self.wanted or has_plugin_target(key, self.node.metadata.labels)
-            if spec.dra and given and not drivers and not assignment_of(self.node, key):
-                drivers = {spec.dra.driver_name}
-            owned.update(name for driver in drivers for name in ownership.dra_driver(driver))
-            for name in owned:
-                owners[name].append(key)
-        return owners
-
-    def _rival(self, module: ResolvedModule) -> Rival | None:
-        """Whoever has a driver here owns it. If nobody has, the oldest Module that would does."""
-        key, alone = module.key, self.traces <= {module.key}
-        # A node that is new to a rolling Module may get another revision than the spec's.
-        is_new = module.rolling and key not in self.wanted and not assignment_of(self.node, key)
-        safe = module.ledger.safe(group_of(self.node)) if is_new else None
-        for name in (*ownership.of_spec(module.snapshot), *_needs(module, safe or NodeRevision())):
-            owners = [] if alone else self._owners.get(name, [])
-            if others := [each for each in owners if each != key]:
-                return Rival(others[0], name, shares=key in owners)
-            askers = () if owners else (k for k in self._modules.asking_for(name) if k != key)
-            for other in sorted(askers, key=self._seniority):
-                if self._seniority(other) < self._seniority(key) and name in self._given(other):
-                    return Rival(other, name)
-        return None
-
-    def _given(self, key: Key) -> set[str]:
-        """Name what a Module's plan is about to give the node."""
-        module, plan = self.resolve(key), self.plan(key)
-        return _needs(module, plan.revision) if plan.wanted or plan.starts_plugin else set()
-
-    def _seniority(self, key: Key) -> tuple[str, Key]:
-        module = self.resolve(key).module
-        return (module and module.metadata.creation_timestamp) or "", key
-
-
-def _needs(module: ResolvedModule, revision: NodeRevision) -> set[str]:
-    """Name what a revision has to own on a node."""
-    loaded = ownership.kernel_module(revision.config.modprobe) if revision.config else ()
-    return {*loaded, *ownership.dra_driver(module.plugin_sets.dra_driver(revision.id.plugin))}
-
-
-def _could_take_over(module: ResolvedModule, node: Node) -> bool:
-    """Whether a Module would give the node its driver, were that free."""
-    have, version = node.metadata.labels, module.spec.version
-    is_asked = (
-        not module.follows_version_label or have.get(labels.version_module(*module.key)) == version
-    )
-    return (
-        not (module.gone or module.problems or module.current(node).is_empty)
-        and names.matches(module.spec.selector, have)
-        and not taints.untolerated(node, module.spec.pod_tolerations)
-        and is_asked
-    )
 
 
 def _accepted_devices(module: ResolvedModule, node: Node) -> int:

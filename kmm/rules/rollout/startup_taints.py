@@ -1,12 +1,48 @@
-"""When a new node's startup taint is lifted."""
+"""When a node's startup taint is lifted, and when it returns."""
 
 from collections.abc import Iterable
 
 from informers.resource import Key
+from kmm.api.core import Node, Taint
+from kmm.api.module import ModuleSpec
+from kmm.rules import taints
+from kmm.rules.node.assignment import StartupTaint, assignments
 from kmm.rules.rollout.snapshot import NodeSnapshot
 
 
-def served_startup_taints(snapshot: NodeSnapshot, modules: Iterable[Key]) -> dict[str, list[Key]]:
+def returning(snapshot: NodeSnapshot, before: Node, after: Node) -> dict[str, Key]:
+    """Return the startup taints to set, since the assignments note another boot, by whose it is.
+
+    An upgrade's own taint keeps work off meanwhile, and it checks the node itself.
+    """
+    had, has = _noted(before), _noted(after)
+    booted = [key for key in has if has[key].has_returned and has[key] != had.get(key)]
+    if not booted or taints.upgraded_by(after):
+        return {}
+    # The taint must not keep out a Module that this or another startup taint waits for.
+    awaited = list(has)
+    for key in awaited:
+        needed = {each.module for each in snapshot.resolve(key).dependencies.values()}
+        awaited.extend(needed.difference(awaited))
+    specs = [snapshot.resolve(key).spec for key in awaited]
+    return {has[k].key: k for k in booted if all(_tolerates(spec, has[k].key) for spec in specs)}
+
+
+def abandoned(before: Node, after: Node) -> set[str]:
+    """Return those that we have put back for a Module which no longer waits behind them."""
+    returned = {each.key for each in _noted(before).values() if each.has_returned}
+    return returned - {each.key for each in _noted(after).values()}
+
+
+def _noted(node: Node) -> dict[Key, StartupTaint]:
+    return {key: its.startup_taint for key, its in assignments(node).items() if its.startup_taint}
+
+
+def _tolerates(spec: ModuleSpec, key: str) -> bool:
+    return any(taints.tolerates(each, Taint(key, "NoSchedule")) for each in spec.pod_tolerations)
+
+
+def served(snapshot: NodeSnapshot, modules: Iterable[Key]) -> dict[str, list[Key]]:
     """Return the startup taints to remove, each with the Modules that now serve behind it."""
     on_node = {taint.key for taint in snapshot.node.spec.taints}
     naming: dict[str, list[Key]] = {}

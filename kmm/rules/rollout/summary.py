@@ -22,13 +22,17 @@ from kmm.rules.module.revisions import (
     same_revision,
 )
 from kmm.rules.node.assignment import Purpose
+from kmm.rules.node.health import Vitals
 from kmm.rules.node.model import NodePlan
+from kmm.rules.rollout.outbreaks import Suspicion, suspicion_of
 from kmm.rules.rollout.pending import Pending, PendingNodes, Urgency
 from kmm.rules.rollout.snapshot import NodeSnapshot
-from kmm.rules.states import Reason, State
+from kmm.rules.rollout.turns import reloads
+from kmm.rules.states import OWN_FAULTS, Reason, State
 
 G = TypeVar("G", bound=Hashable)
 _PASSED_OVER = (State.SKIPPED, State.OPTED_OUT, State.WAITING_FOR_OWNER, State.SHARED_DRIVER)
+_SYMPTOMS = (State.LOAD_FAILED, State.PLUGIN_FAILED, State.WAITING_FOR_DEVICES)
 _ONLY_AT_BOOT = (State.SKIPPED, State.WAITING_FOR_HOLDERS)
 
 
@@ -57,6 +61,9 @@ class Trait(Enum):
     DESELECTED_BY_EDIT = auto()
     PAUSED = auto()
     REMOVAL_HELD = auto()
+    FAULTY = auto()
+    UNHEALTHY = auto()
+    """Its fault has outlasted the deadline."""
     UNVISITED = auto()
     """The node reconciler has not got to it since the manager started."""
 
@@ -80,6 +87,9 @@ class NodeResult(NamedTuple):
     kept: tuple[tuple[Slot, PluginRevision | None], ...] = ()
     new_resources: tuple[tuple[str, ...], ...] = ()
     """What the node has begun to offer, and is not yet known to be the device plugin's."""
+    faults: tuple[tuple[Group, Suspicion], ...] = ()
+    digests: tuple[tuple[Group, str, str], ...] = ()
+    """The image that it has loaded, and that one's digest."""
     images: tuple[ImageSpec, ...] = ()
     pending: Pending | None = None
     waiting_for: str = ""
@@ -89,12 +99,19 @@ class NodeResult(NamedTuple):
     write_failure: str = ""
     was_healthy: bool = False
     """It has been healthy since the manager started, so any work on it restores a service."""
+    vitals: Vitals = Vitals()
     reconciled_state: State | None = None
     """The state that the node reconciler last acted on. A sweep may be ahead of it."""
 
     @property
     def shown(self) -> Reason:
         return Reason(State.WRITE_FAILED, self.write_failure) if self.write_failure else self.reason
+
+    @property
+    def has_own_fault(self) -> bool:
+        """Whether what is shown is no edit's doing, and so holds no release up."""
+        state = self.shown.state
+        return state in OWN_FAULTS or bool(self.vitals.own_fault and state in _SYMPTOMS)
 
 
 class NodesBy(dict[G, set[str]], Generic[G]):
@@ -128,6 +145,8 @@ class ModuleSummary:
     on_old_driver: NodesBy[PluginRevision] = field(default_factory=NodesBy)
     kept: NodesBy[tuple[Slot, PluginRevision | None]] = field(default_factory=NodesBy)
     new_resources: NodesBy[tuple[str, ...]] = field(default_factory=NodesBy)
+    faults: NodesBy[tuple[Group, Suspicion]] = field(default_factory=NodesBy)
+    digests: NodesBy[tuple[Group, str, str]] = field(default_factory=NodesBy)
     pending: PendingNodes = field(default_factory=PendingNodes)
     _image_users: NodesBy[tuple[str, ...]] = field(default_factory=NodesBy)
 
@@ -159,6 +178,8 @@ class ModuleSummary:
         self.on_old_driver.move(node, old.on_old_driver, new.on_old_driver)
         self.kept.move(node, old.kept, new.kept)
         self.new_resources.move(node, old.new_resources, new.new_resources)
+        self.faults.move(node, old.faults, new.faults)
+        self.digests.move(node, old.digests, new.digests)
         if old.pending != new.pending:
             self.pending.file(node, new.pending)
         if old.images != new.images:
@@ -184,16 +205,21 @@ def result_of(snapshot: NodeSnapshot, key: Key) -> NodeResult:
     revisions += [view.assignment.revision] if plan.kept and view.assignment else []
     outdated = snapshot.is_outdated(key)
     is_doubted = (plan.turn and not outdated) or (assignment and assignment.tried == "NoVerdict")
-    is_well = plan.healthy and view.devices.offered >= view.devices.best
-    is_evidence = is_well and not (is_doubted or upgrade or plan.revision.is_empty)
+    is_doubted = is_doubted or any(map(module.plugin_sets.is_about_to_replace, view.plugins))
+    is_evidence = (
+        plan.running and plan.healthy and not (is_doubted or upgrade or plan.revision.is_empty)
+    )
     needs_proof = outdated and not module.ledger.is_proven(group, module.current(node))
     spec, plugins = module.current(node), tuple(r.id.plugin for r in revisions if r.id.plugin)
     has_old_driver = any(r.id.plugin and not same_driver(r, spec) for r in revisions)
     waits = plan.turn or upgrade or plan.state is State.WAITING_FOR_HOLDERS
     above = (key, *snapshot.reloaded_with(key)) if waits else ()
-    is_learning = plan.healthy and module.spec.device_plugin and not module.policy.resource_names
+    is_learning = plan.running and module.spec.device_plugin and not module.policy.resource_names
     new_resources = snapshot.resources(key).new() if is_learning else ()
     ran = view.assignment.revision.id.plugin if view.assignment else None
+    is_faulty = bool(plan.fault or (assignment and assignment.unhealthy))
+    suspicion = suspicion_of(module, plan, outdated=outdated) if is_faulty else None
+    digests = ((group, e.config.container_image, e.digest) for e in entries if e.digest)
     traits = {
         Trait.ELIGIBLE: plan.eligible,
         Trait.ASSIGNED: assignment and (upgrade or not plan.revision.is_empty),
@@ -210,13 +236,15 @@ def result_of(snapshot: NodeSnapshot, key: Key) -> NodeResult:
         ),
         Trait.KEEPS_TOLERATIONS: decision.selection.held and held is State.WAITING_FOR_HOLDERS,
         Trait.DESELECTED_BY_EDIT: decision.selection.held and decision.selection.by_edit,
+        Trait.FAULTY: is_faulty,
+        Trait.UNHEALTHY: assignment and assignment.unhealthy,
         Trait.PAUSED: held is State.PAUSED,
         Trait.REMOVAL_HELD: held is State.REMOVAL_HELD,
     }
     asked = node.metadata.labels.get(labels.version_module(*key))
     return NodeResult(
         node_key=module.node_key,
-        reason=plan.reason,
+        reason=plan.shown,
         traits=tuple(trait for trait, has_it in traits.items() if has_it),
         versions=tuple(filter(None, (asked, *(entry.version for entry in entries)))),
         served=(loaded.version,) if loaded and wanted and not plan.leaving else (),
@@ -227,8 +255,10 @@ def result_of(snapshot: NodeSnapshot, key: Key) -> NodeResult:
         new_resources=(new_resources,) if new_resources else (),
         serves_with=((group, plan.revision.id),) if is_evidence else (),
         outdated_in=(group,) if outdated else (),
+        faults=((group, suspicion),) if suspicion else (),
+        digests=tuple(digests),
         images=plan.images,
-        was_healthy=plan.healthy or bool(upgrade),
+        was_healthy=plan.running or bool(upgrade),
         pending=_pending(snapshot, key, plan),
     )
 
@@ -237,12 +267,16 @@ def _pending(snapshot: NodeSnapshot, key: Key, plan: NodePlan) -> Pending | None
     module, turn, node = snapshot.resolve(key), plan.turn, snapshot.node
     if turn is None or taints.upgraded_by(node) not in (None, key):
         return None
+    if turn.repair and not plan.fault:
+        return None  # It is on its way up, or has just recovered.
     canary, devices = (
-        not module.ledger.is_proven(group_of(node), turn.goal),
+        not (turn.repair or module.ledger.is_proven(group_of(node), turn.goal)),
         snapshot.view(key).devices,
     )
     if turn.purpose is Purpose.TAKE_BACK:
         urgency = Urgency.TAKE_BACK
+    elif turn.repair:
+        urgency = Urgency.REPAIR
     elif same_revision(plan.revision, turn.goal):
         urgency = Urgency.UNVERIFIED
     elif plan.revision.is_empty or plan.state is State.LOAD_FAILED or plan.decision.holds_load:
@@ -251,10 +285,11 @@ def _pending(snapshot: NodeSnapshot, key: Key, plan: NodePlan) -> Pending | None
         urgency = Urgency.POOR_WITNESS
     else:
         urgency = Urgency.UPGRADE
-    reloads = plan.loaded is not None and not same_driver(plan.loaded, turn.goal)
     zone = node.metadata.labels.get(module.policy.topology_key, "")
-    interrupts = tuple(snapshot.affected_by(key)) if reloads else ()
-    return Pending(urgency, zone, turn.fallback, interrupts, canary, plan.decision.holds_load)
+    interrupts = tuple(snapshot.affected_by(key)) if reloads(plan.loaded, turn) else ()
+    return Pending(
+        urgency, zone, turn.fallback, interrupts, canary, plan.decision.holds_load, turn.repair
+    )
 
 
 def _id(image: ImageSpec) -> tuple[str, ...]:

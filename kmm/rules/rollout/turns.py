@@ -4,14 +4,15 @@ from msgspec.structs import replace
 
 from kmm import labels
 from kmm.api.core import Node
+from kmm.api.nmc import Entry
 from kmm.rules import taints
 from kmm.rules.coming_kernels import stranded_by_reboot
 from kmm.rules.module.conditions import HOW_TO_FINISH
 from kmm.rules.module.ledger import group_of
 from kmm.rules.module.resolved import ResolvedModule
-from kmm.rules.module.revisions import NodeRevision, same_driver, same_revision
-from kmm.rules.node import kernel_state
-from kmm.rules.node.assignment import Assignment, Failed, NoVerdict, Purpose
+from kmm.rules.module.revisions import same_driver, same_revision
+from kmm.rules.node import kernel_state, repair
+from kmm.rules.node.assignment import Assignment, Failed, NodeUpgrade, NoVerdict, Purpose
 from kmm.rules.node.model import Decision, ModuleOnNode, Turn, name_users
 from kmm.rules.node.workers import unbuilt_entry
 from kmm.rules.states import Reason, State, node_pressure
@@ -34,30 +35,45 @@ def with_turn(
     assignment = decision.assignment or Assignment()
     if decision.assignment is None and (decision.selection.taints or node.missing):
         return decision
-    turn = _next_turn(module, node, assignment)
+    turn = _with_repair(module, node, assignment, _next_turn(module, node, assignment))
     if turn is None:
         return decision
-    if skipped := opted_out(module, node) or _obstacle(module, node):
+    if skipped := opted_out(module, node) or _obstacle(module, node, turn):
         return replace(decision, reason=skipped)
     if stranding := _reboot_would_strand(module, node, turn):
         return replace(decision, reason=stranding)
-    if not module.drain and node.blocking_upgrade and disturbs_users(module, node, turn.goal):
+    if not module.drain and node.blocking_upgrade and disturbs_users(module, node, turn):
         pods = name_users(node.blocking_upgrade)
         return replace(
             decision, reason=Reason(State.WAITING_FOR_HOLDERS, f"{pods}; {HOW_TO_FINISH}")
         )
-    holds_load = just_booted and node.moves_at_boot and _may_be_canary(module, node, turn)
+    may_move = just_booted and node.moves_at_boot and not turn.repair
+    holds_load = may_move and _may_be_canary(module, node, turn)
     reason = _waiting(module, node, assignment, turn)
     return replace(decision, reason=reason, turn=turn, holds_load=holds_load)
 
 
-def disturbs_users(module: ResolvedModule, node: ModuleOnNode, goal: NodeRevision) -> bool:
-    """Whether the users of the devices must leave before the node can get a revision."""
+def reboots(module: ResolvedModule, turn: Turn | NodeUpgrade) -> bool:
+    """Whether a kernel module that has to go would go with a reboot."""
+    return turn.repair == "Reboot" if turn.repair else module.policy.reload == "Reboot"
+
+
+def reloads(loaded: Entry | None, turn: Turn | NodeUpgrade) -> bool:
+    if turn.repair:
+        return turn.repair == "Reboot" or (turn.repair == "Reload" and loaded is not None)
+    return loaded is not None and not same_driver(loaded, turn.goal)
+
+
+def disturbs_users(module: ResolvedModule, node: ModuleOnNode, turn: Turn | NodeUpgrade) -> bool:
+    """Whether the users of the devices must leave before the node can have its turn."""
     own, loaded, sets = (
         node.assignment or Assignment(),
         kernel_state.loaded_now(node),
         module.plugin_sets,
     )
+    if turn.repair and reloads(loaded, turn):
+        return True
+    goal = turn.goal
     old, new = own.revision.id.plugin, goal.id.plugin
     is_looked_for = kernel_state.lacks_record(node, module.key)
     if own.revision.has_loader and loaded is None and not is_looked_for:
@@ -66,7 +82,7 @@ def disturbs_users(module: ResolvedModule, node: ModuleOnNode, goal: NodeRevisio
         return True
     has_new_names = own.resource_names not in ((), module.policy.resource_names)
     check = module.policy.health_check
-    is_way_back = own.upgrade and own.upgrade.purpose is not Purpose.UPGRADE
+    is_way_back = own.upgrade and own.upgrade.purpose.goes_back
     needs_device = (
         check
         and not is_way_back
@@ -104,10 +120,27 @@ def _next_turn(module: ResolvedModule, node: ModuleOnNode, assignment: Assignmen
     is_checked = module.policy.health_check is None or module.ledger.has_ever_passed(group, spec)
     is_verified = assignment.tried == "Passed" or (is_checked and _serves(node, assignment))
     if (rollout := module.rollout) and (failure := rollout.failure):
-        must_go = rollout.aborted or failure.node == node.node.metadata.name or not is_verified
+        has_broken = assignment.unhealthy and assignment.unhealthy.attempt == module.attempt
+        is_to_blame = failure.node == node.node.metadata.name or has_broken
+        must_go = rollout.aborted or is_to_blame or not is_verified
         return Turn(safe, runs, Purpose.TAKE_BACK) if must_go and not failure.take_back else None
     is_updated_in_place = not module.rolls_plugin and same_driver(safe, spec)
     return None if is_verified or assignment.tried or is_updated_in_place else Turn(spec, safe)
+
+
+def _with_repair(
+    module: ResolvedModule, node: ModuleOnNode, assignment: Assignment, turn: Turn | None
+) -> Turn | None:
+    """Another revision may well be the cure, so a turn that could bring one goes first."""
+    unhealthy, rollout = assignment.unhealthy, module.rollout
+    if not (unhealthy and unhealthy.own_fault) or node.missing:
+        return turn
+    step = repair.next_step(module, replace(node, assignment=assignment))
+    was_in_vain = isinstance(assignment.verdict, NoVerdict) and not assignment.verdict.yielded
+    is_held = module.stopped or was_in_vain or (rollout and rollout.next_window)
+    if step and (turn is None or (turn.purpose is Purpose.UPGRADE and is_held)):
+        return Turn(assignment.revision, assignment.revision, Purpose.REPAIR, step)
+    return turn
 
 
 def _serves(node: ModuleOnNode, assignment: Assignment) -> bool:
@@ -115,12 +148,12 @@ def _serves(node: ModuleOnNode, assignment: Assignment) -> bool:
     # A load whose record is lost is being looked for, and the plugin says whether it works.
     has_driver = has_driver or (node.recorded is None and any(pod.ready for pod in node.plugins))
     has_plugin = assignment.revision.id.plugin is None or any(pod.ready for pod in node.plugins)
-    return has_driver and has_plugin and node.devices.offered >= node.devices.best
+    return has_driver and has_plugin and not node.devices.shortfall
 
 
-def _obstacle(module: ResolvedModule, node: ModuleOnNode) -> Reason | None:
+def _obstacle(module: ResolvedModule, node: ModuleOnNode, turn: Turn) -> Reason | None:
     """Say why a rollout cannot start on the node now."""
-    if node.pinned_by and module.policy.reload != "Reboot":
+    if node.pinned_by and module.policy.reload != "Reboot" and not turn.repair:
         needed_by = join_first(node.pinned_by)
         return Reason(State.SKIPPED, f"it is needed by {needed_by}, which never unloads")
     if is_marked_for_removal(node.node):
@@ -138,10 +171,10 @@ def _obstacle(module: ResolvedModule, node: ModuleOnNode) -> Reason | None:
 
 def _reboot_would_strand(module: ResolvedModule, node: ModuleOnNode, turn: Turn) -> Reason | None:
     """The reboot would bring up the node's newest kernel. The way back never waits for that."""
-    if module.policy.reload != "Reboot" or turn.purpose is not Purpose.UPGRADE:
+    if turn.purpose.goes_back or not reboots(module, turn):
         return None
-    loaded, stranded = kernel_state.loaded_now(node), next(stranded_by_reboot(node.node), None)
-    if stranded is None or loaded is None or same_driver(loaded, turn.goal):
+    stranded = next(stranded_by_reboot(node.node), None)
+    if stranded is None or not reloads(kernel_state.loaded_now(node), turn):
         return None
     other, newest = stranded
     why = f"it would boot {newest.kernel}, for which the Module {other} has no driver yet"
@@ -171,6 +204,8 @@ def _waiting(
         return Reason(State.DEFERRED, assignment.verdict.message)
     if holder and holder != module.key:
         return Reason(State.WAITING_FOR_TURN, f"the Module {holder} is upgrading this node")
+    if turn.repair:
+        return Reason(State.WAITING_FOR_TURN, f"its next repair is {turn.repair}")
     if turn.purpose is Purpose.TAKE_BACK:
         return Reason(State.WAITING_FOR_TURN, "it is to be taken back to the proven revision")
     if assignment.revision.is_empty:

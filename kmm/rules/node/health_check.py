@@ -1,4 +1,4 @@
-"""What the Pod of a Module's health check says of an upgraded node."""
+"""What the Pod of a Module's health check says of a node, after an upgrade or a boot."""
 
 from enum import Enum, auto
 from typing import NamedTuple
@@ -8,6 +8,8 @@ from kmm.rules import names, pods
 from kmm.rules.module.conditions import CHECK_FAILED
 from kmm.rules.module.resolved import ResolvedModule
 from kmm.rules.node.assignment import Reloading
+from kmm.rules.node.model import ModuleOnNode, StartCheck, Step, StopMode
+from kmm.rules.node.workers import stop
 from kmm.rules.text import truncate
 
 
@@ -29,6 +31,33 @@ def pod_name(module: ResolvedModule, node: Node, phase: Reloading) -> str:
     name, boot = node.metadata.name, node.status.node_info.boot_id
     identity = (name, module.key, boot, phase.drained_at, module.policy.health_check)
     return names.unique(f"kmm-check-{name}-{module.key.name}", *identity)
+
+
+def plan_startup_check(
+    module: ResolvedModule, node: ModuleOnNode, *, serves: bool
+) -> tuple[tuple[Step, ...], Check]:
+    """A node keeps the Module's startup taint until it has passed the check in this boot."""
+    name, checks = _startup_name(module, node), {p.metadata.name: p for p in node.startup_checks}
+    pod = checks.pop(name, None)
+    steps = [s for old in checks.values() for s in stop(old, StopMode.DELETE, "the check is over")]
+    if not name:
+        return tuple(steps), Check()
+    if pod is None:
+        return (*steps, *[StartCheck(name)] * serves), result_of(None)
+    if pod.status.phase == "Failed":
+        mode = StopMode.RETRY if was_rejected(pod) else StopMode.RECHECK
+        steps += stop(pod, mode, "the node is checked again")
+    return tuple(steps), result_of(pod)
+
+
+def _startup_name(module: ResolvedModule, node: ModuleOnNode) -> str:
+    check, assignment = module.policy.health_check, node.assignment
+    if not (check and assignment) or assignment.upgrade or assignment.revision.is_empty:
+        return ""
+    name, boot = node.node.metadata.name, node.node.status.node_info.boot_id
+    identity = (name, module.key, boot, assignment.revision, check)
+    is_waiting = any(taint.key == module.spec.startup_taint for taint in node.node.spec.taints)
+    return names.unique(f"kmm-check-{name}-{module.key.name}", *identity) if is_waiting else ""
 
 
 def result_of(pod: Pod | None) -> Check:

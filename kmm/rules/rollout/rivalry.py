@@ -1,0 +1,168 @@
+"""Which of a node's Modules has a kernel module or DRA driver that several ask for."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Protocol
+
+from msgspec.structs import replace
+
+from informers.resource import Key
+from kmm import labels
+from kmm.api.core import Node, Pod
+from kmm.api.nmc import Entry
+from kmm.rules import names, pods, taints
+from kmm.rules.lazy import lazy
+from kmm.rules.module.ledger import group_of
+from kmm.rules.module.resolved import ResolvedModule
+from kmm.rules.module.revisions import NodeRevision, same_driver
+from kmm.rules.node import ownership
+from kmm.rules.node.assignment import assignment_of
+from kmm.rules.node.model import Heir, NodePlan, Rival
+from kmm.rules.node.node_labels import has_plugin_target
+from kmm.rules.rollout.assign import has_never_served
+
+
+class SharedNode(Protocol):
+    """What is needed here of a NodeSnapshot."""
+
+    node: Node
+    wanted: dict[Key, Entry]
+    recorded: dict[Key, Entry]
+    plugins: dict[Key, list[Pod]]
+    own_pods: dict[Key, list[Pod]]
+
+    @property
+    def traces(self) -> set[Key]: ...
+    def resolve(self, module: Key) -> ResolvedModule: ...
+    def plan(self, module: Key) -> NodePlan: ...
+    def running_dra_drivers(self, module: Key) -> set[str]: ...
+
+
+@dataclass(frozen=True)
+class Rivalry:
+    snapshot: SharedNode
+    asking_for: Callable[[str], Iterable[Key]]
+
+    def heir(self, module: ResolvedModule) -> Heir | None:
+        """Find who would load just what a Module that is leaving the node has loaded."""
+        node, had = self.snapshot.node, self.snapshot.recorded.get(module.key)
+        is_selected = not module.gone and names.matches(module.spec.selector, node.metadata.labels)
+        if had is None or had.unload_from == "RecordIfAny" or is_selected:
+            return None
+        askers = (
+            k for n in ownership.kernel_module(had.config.modprobe) for k in self.asking_for(n)
+        )
+        for key in sorted(set(askers) - {module.key}, key=self._seniority):
+            other, its = self.snapshot.resolve(key), self.snapshot.recorded.get(key)
+            given = its or self.snapshot.wanted.get(key)
+            # One that has begun to take over answers for the load, also if it is leaving too.
+            if given is None and key in self.snapshot.own_pods:
+                return Heir(key, has_it=False)
+            first = given or (
+                _first_revision(other, node) if _could_take_over(other, node) else None
+            )
+            if first and same_driver(first, replace(had, version=first.version)):
+                return Heir(key, has_it=its is not None)
+        return None
+
+    def predecessor(self, key: Key) -> Key | None:
+        """Find the Module that has left nothing here but a load for this one to take over."""
+        snapshot, have = self.snapshot, self.snapshot.node.metadata.labels
+        for other in sorted(snapshot.recorded.keys() - snapshot.wanted.keys() - {key}):
+            is_labelled = labels.ready(*other) in have or has_plugin_target(other, have)
+            is_there = is_labelled or other in snapshot.plugins or other in snapshot.own_pods
+            heir = None if is_there else self.heir(snapshot.resolve(other))
+            if heir and heir.module == key:
+                return other
+        return None
+
+    def has_successor(self, module: ResolvedModule) -> bool:
+        have = self.snapshot.node.metadata.labels
+        if names.matches(module.spec.selector, have):
+            return False
+        asking = {k for name in ownership.of_spec(module.snapshot) for k in self.asking_for(name)}
+        others = (self.snapshot.resolve(key) for key in asking - {module.key})
+        return any(_could_take_over(each, self.snapshot.node) for each in others)
+
+    @lazy
+    def _owners(self) -> dict[str, list[Key]]:
+        """By kernel module or DRA driver: the Modules that have it here, or have been given it."""
+        owners: dict[str, list[Key]] = defaultdict(list)
+        # What a deleted Module has left until the next reboot has no owner, and is no trace.
+        for key in sorted(self.snapshot.traces):
+            owned = set[str]()
+            workers = filter(None, map(pods.as_worker, self.snapshot.own_pods.get(key, ())))
+            entries = (
+                self.snapshot.wanted.get(key),
+                self.snapshot.recorded.get(key),
+                *(w.entry for w in workers),
+            )
+            for entry in filter(None, entries):
+                owned.update(ownership.kernel_module(entry.config.modprobe))
+            drivers, spec = self.snapshot.running_dra_drivers(key), self.snapshot.resolve(key).spec
+            given = key in self.snapshot.wanted or has_plugin_target(
+                key, self.snapshot.node.metadata.labels
+            )
+            if spec.dra and given and not drivers and not assignment_of(self.snapshot.node, key):
+                drivers = {spec.dra.driver_name}
+            owned.update(name for driver in drivers for name in ownership.dra_driver(driver))
+            for name in owned:
+                owners[name].append(key)
+        return owners
+
+    def rival(self, module: ResolvedModule) -> Rival | None:
+        """Whoever has a driver here owns it. If nobody has, the oldest Module that would does."""
+        key, alone = module.key, self.snapshot.traces <= {module.key}
+        # A node that is new to a rolling Module may get another revision than the spec's.
+        is_new = (
+            module.rolling
+            and key not in self.snapshot.wanted
+            and not assignment_of(self.snapshot.node, key)
+        )
+        safe = module.ledger.safe(group_of(self.snapshot.node)) if is_new else None
+        for name in (*ownership.of_spec(module.snapshot), *_needs(module, safe or NodeRevision())):
+            owners = [] if alone else self._owners.get(name, [])
+            if others := [each for each in owners if each not in (key, self.predecessor(key))]:
+                return Rival(others[0], name, shares=key in owners)
+            askers = () if owners else (k for k in self.asking_for(name) if k != key)
+            for other in sorted(askers, key=self._seniority):
+                if self._seniority(other) < self._seniority(key) and name in self._given(other):
+                    return Rival(other, name)
+        return None
+
+    def _given(self, key: Key) -> set[str]:
+        """Name what a Module's plan is about to give the node."""
+        module, plan = self.snapshot.resolve(key), self.snapshot.plan(key)
+        return _needs(module, plan.revision) if plan.wanted or plan.starts_plugin else set()
+
+    def _seniority(self, key: Key) -> tuple[str, Key]:
+        module = self.snapshot.resolve(key).module
+        return (module and module.metadata.creation_timestamp) or "", key
+
+
+def _needs(module: ResolvedModule, revision: NodeRevision) -> set[str]:
+    """Name what a revision has to own on a node."""
+    loaded = ownership.kernel_module(revision.config.modprobe) if revision.config else ()
+    return {*loaded, *ownership.dra_driver(module.plugin_sets.dra_driver(revision.id.plugin))}
+
+
+def _could_take_over(module: ResolvedModule, node: Node) -> bool:
+    """Whether a Module would give the node its driver, were that free."""
+    have, version = node.metadata.labels, module.spec.version
+    is_asked = (
+        not module.follows_version_label or have.get(labels.version_module(*module.key)) == version
+    )
+    return (
+        not (module.gone or module.problems or module.current(node).is_empty)
+        and names.matches(module.spec.selector, have)
+        and not taints.untolerated(node, module.spec.pod_tolerations)
+        and is_asked
+    )
+
+
+def _first_revision(module: ResolvedModule, node: Node) -> NodeRevision | None:
+    """Return what a Module gives a node that is new to it, without a turn."""
+    if not module.rolling or has_never_served(module):
+        return module.current(node)
+    return module.ledger_to_go_by.safe(group_of(node))
