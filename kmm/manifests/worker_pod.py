@@ -108,6 +108,29 @@ def worker_pod(
     }
 
 
+def one_shot_pod(
+    action: str, entry: Entry, name: str, secret: Reference | None, spec: Json
+) -> Json:
+    """Return a worker that only looks, and runs once whatever it finds. It has no owner yet."""
+    marks = {labels.MODULE_NAME: entry.name, labels.WORKER_ACTION: action}
+    return {
+        "metadata": {
+            "name": name,
+            "namespace": entry.namespace,
+            "labels": marks | app_labels("worker"),
+            "annotations": entry_annotations(entry),
+        },
+        "spec": {
+            "restartPolicy": "Never",
+            "serviceAccountName": entry.service_account_name,
+            "automountServiceAccountToken": False,
+            "enableServiceLinks": False,
+            "imagePullSecrets": pull_secrets(entry.image_repo_secret, secret),
+            **spec,
+        },
+    }
+
+
 def entry_annotations(entry: Entry) -> dict[str, str]:
     """Return the annotations that become the files in which a worker finds its task."""
     annotations = {
