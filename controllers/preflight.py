@@ -1,11 +1,11 @@
 """Keeps a PreflightValidation's verdicts.
 
-It makes a ModuleImagesConfig for each Module and architecture, and reads the verdict from that
+It makes a ModuleImagesConfig for each image of each Module, and reads the verdict from that
 config's status. Such a config is never edited, so its status is always about its spec. Once an
 image exists, a Pod checks its files.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from typing import Any, Literal
@@ -28,10 +28,12 @@ from kmm.manifests.settings import Settings
 from kmm.rules import names, pods
 from kmm.rules.images import image_configs
 from kmm.rules.images.jobs import SCHEDULING_SECONDS
-from kmm.rules.images.kernels import ARCHITECTURE_LABEL
+from kmm.rules.images.kernels import ARCHITECTURE_LABEL, architecture_of
 from kmm.rules.module import kernel_check, preflight
 from kmm.rules.module.preflight import Result
 from kmm.rules.module.resolved import ResolvedModule
+from kmm.rules.module.revisions import same_driver
+from kmm.rules.node.assignment import Assignment, assignment_of
 from kmm.rules.text import truncate
 
 
@@ -76,7 +78,8 @@ class PreflightReconciler:
         return self._all() if edited(old, new) or _relabelled(old, new) else []
 
     def _after_node_change(self, old: Node | None, new: Node | None) -> list[Key]:
-        return self._all() if _relabelled(old, new) else []
+        is_reassigned = old and new and old.metadata.annotations != new.metadata.annotations
+        return self._all() if is_reassigned or _relabelled(old, new) else []
 
     def _all(self) -> list[Key]:
         return [each.metadata.key for each in self._preflights.all()]
@@ -111,25 +114,33 @@ class PreflightReconciler:
         for meta in modules:
             if preflight.covers(validation.spec, meta):
                 module = self._caches.resolve(meta.key)
-                plan = plan_module(validation, module, self._architectures(module), configs)
+                plan = plan_module(validation, module, self._held(module), configs)
                 plans[meta.key] = plan_checks(
                     validation, module, plan, checks, self._settings, datetime.now(UTC)
                 )
         return plans
 
-    def _architectures(self, module: ResolvedModule) -> set[str]:
-        nodes = (node.metadata.labels for node in self._caches.nodes.all())
-        selected = (have for have in nodes if names.matches(module.spec.selector, have))
-        return {have.get(ARCHITECTURE_LABEL, "") for have in selected}
+    def _held(self, module: ResolvedModule) -> dict[str, set[str]]:
+        """Return, by architecture, the drivers that the nodes have or could be rolled back to."""
+        held: dict[str, set[str]] = {}
+        for node in self._caches.nodes.all():
+            own = assignment_of(self._caches.migrated(node), module.key) or Assignment()
+            revisions = (own.revision, own.upgrade.fallback) if own.upgrade else (own.revision,)
+            # A node that an edit changes nothing for is about to be assigned the spec.
+            earlier = (each for each in revisions if not same_driver(each, module.current(node)))
+            drivers = {each.id.driver for each in earlier if each.config}
+            if drivers or names.matches(module.spec.selector, node.metadata.labels):
+                held.setdefault(architecture_of(node), set()).update(drivers)
+        return held
 
 
 def plan_module(
     validation: PreflightValidation,
     module: ResolvedModule,
-    architectures: Iterable[str],
+    held: Mapping[str, Collection[str]],
     configs: Sequence[ModuleImagesConfig],
 ) -> ModulePlan:
-    wanted = preflight.trial_configs(validation.spec, module, architectures)
+    wanted = preflight.trial_configs(validation.spec, module, held)
     if isinstance(wanted, Result):
         return ModulePlan(wanted)
     if module.module and labels.MODULE_FINALIZER not in module.module.metadata.finalizers:
@@ -141,7 +152,10 @@ def plan_module(
             existing.append(config)
         else:
             missing.append(spec)
-    results = [preflight.result_of(config, existing) for config in existing]
+    results = [
+        preflight.with_origin(preflight.result_of(config, existing), module, config.spec.images[0])
+        for config in existing
+    ]
     results += [Result("InProgress", f"looking for {spec.images[0].image}") for spec in missing]
     writes = [_create(validation, module.key, spec) for spec in missing]
     return ModulePlan(preflight.worst(results), existing, writes)

@@ -3,12 +3,13 @@
 from collections.abc import Iterable
 from typing import Any
 
-from controllers.helpers.watches import module_watches
+from controllers.helpers.watches import COALESCE_SECONDS, module_watches
 from controllers.images import takeover
 from controllers.images.requesters import CONFIG_REVIEWED, as_problems
 from controllers.runtime.controller import Watch, itself
 from controllers.runtime.writer import Writer
 from controllers.state.caches import Caches
+from controllers.state.coming_kernels import ComingKernels, changed_records
 from controllers.state.results import NodeResults
 from informers.client import Client
 from informers.resource import Key
@@ -30,7 +31,9 @@ class ModuleImagesReconciler:
         client: Client,
         writer: Writer,
         settings: Settings,
+        coming: ComingKernels,
     ) -> None:
+        self._coming = coming
         self._caches = caches
         self._results = results
         self._client = client
@@ -38,7 +41,11 @@ class ModuleImagesReconciler:
         self._settings = settings
 
     def watches(self) -> Iterable[Watch[Any, Key]]:
-        return [*module_watches(self._caches), Watch(self._caches.mics, itself)]
+        return [
+            *module_watches(self._caches),
+            Watch(self._caches.mics, itself),
+            Watch(self._caches.nodes, changed_records, COALESCE_SECONDS, predicate=changed_records),
+        ]
 
     def reconcile(self, key: Key) -> float | None:
         resolved, config = self._caches.resolve(key), self._caches.mics.get(key)
@@ -48,6 +55,7 @@ class ModuleImagesReconciler:
         if module and not resolved.gone and resolved.spec.module_loader:
             with self._results.summary(resolved) as summary:
                 needed = summary.images()
+            needed += [image for image in self._coming.images(resolved) if image not in needed]
             wanted = image_configs.for_nodes(module, needed)
             if self._settings.managed:
                 wanted = image_configs.made_elsewhere(wanted)

@@ -13,6 +13,8 @@ from controllers.images.module_images import ModuleImagesReconciler
 from controllers.images.reconciler import ImageReconciler, ImageStores
 from controllers.images.requesters import ModuleRequesters
 from controllers.images.takeover import watch_go_pullers
+from controllers.kernel_updates.reconciler import KernelUpdateReconciler
+from controllers.kernel_updates.watchers import KernelWatcherReconciler
 from controllers.module.reconciler import ModuleReconciler
 from controllers.namespace import NamespaceReconciler
 from controllers.node.reconciler import NodeReconciler
@@ -24,15 +26,19 @@ from controllers.runtime.controller import Controller, Reconciler
 from controllers.runtime.events import Recorder
 from controllers.runtime.writer import Writer
 from controllers.state.caches import Caches
+from controllers.state.coming_kernels import ComingKernels
 from controllers.state.metrics import ModuleMetrics
 from controllers.state.results import NodeResults
 from informers.cache import Cache
 from informers.client import Client
 from informers.resource import Key
+from kmm import labels
 from kmm.api.core import NAMESPACES
 from kmm.api.ocm import CLUSTER_CLAIMS
 from kmm.api.preflight import PREFLIGHTS
 from kmm.manifests.settings import Settings
+from kmm.rules.coming_kernels import installed_on
+from kmm.rules.kernel_updates.watchers import WATCHERS
 
 _SOON = 0.3  # A node may be waiting for a build.
 
@@ -44,6 +50,8 @@ def controllers(
     results = NodeResults(caches)
     preflights = cache.watch(PREFLIGHTS)
     REGISTRY.register(ModuleMetrics(caches, results, preflights))
+    coming, watchers = ComingKernels(caches), cache.watch(WATCHERS, labels=labels.KERNEL_WATCHER)
+    REGISTRY.register(coming)
 
     def reporting(name: str, reconciler: Reconciler[Key], workers: int = 1) -> Controller[Key]:
         """For a reconciler that writes to the status what it reads in a Module's summary."""
@@ -53,11 +61,15 @@ def controllers(
 
     writer = partial(Writer, client, recorder)
     shared = (caches, results, client)
-    image_stores = ImageStores(caches.mics, caches.pods, watch_go_pullers(cache), caches.nodes)
+    image_stores = ImageStores(
+        caches.mics, caches.pods, watch_go_pullers(cache), caches.nodes, installed_on
+    )
     images = ImageReconciler(
         image_stores, ModuleRequesters(caches, results), client, writer(), settings
     )
-    module_images = Controller("module-images", ModuleImagesReconciler(*shared, writer(), settings))
+    module_images = Controller(
+        "module-images", ModuleImagesReconciler(*shared, writer(), settings, coming)
+    )
     results.image_listeners.append(partial(module_images.enqueue, after=_SOON))
     rollout = Controller(
         "rollout",
@@ -66,6 +78,8 @@ def controllers(
         least_delay=partial(step_delay, caches),
     )
     results.listeners.append(partial(rollout.enqueue, after=STEP_SECONDS))
+    kernel_watchers = KernelWatcherReconciler(caches, results, coming, watchers, writer(), settings)
+    kernel_updates = KernelUpdateReconciler(caches, coming, watchers, writer(), settings)
     by_mode: Controller[Key]
     if settings.managed:
         claims = ClusterClaimsReconciler(caches.nodes, cache.watch(CLUSTER_CLAIMS), writer())
@@ -85,6 +99,8 @@ def controllers(
         Controller("node", NodeReconciler(*shared, writer(), settings), workers=6),
         Controller("pod-node-label", PodNodeLabelReconciler(*shared, writer()), workers=2),
         Controller("images", images),
+        Controller("kernel-watchers", kernel_watchers),
+        Controller("kernel-updates", kernel_updates, workers=2),
         by_mode,
         Controller("namespace", NamespaceReconciler(caches, cache.watch(NAMESPACES), writer())),
     ]

@@ -60,6 +60,15 @@ def errors(values):
     return [*managers(1), series("controller_runtime_reconcile_errors_total", values)]
 
 
+def coming(state, values, expired=0):
+    return [
+        *managers(1),
+        series("kmm_module_coming_kernel_nodes", values, kernel="7.0", state=state),
+        series("kmm_module_reboot_holds", expired, state="expired"),
+    ]
+
+
+UNSERVED = "KMMComingKernelUnserved"
 PASTS = {
     "no node finishes for an hour": (rollout(), ["KMMRolloutStalled"]),
     "a long rollout that moves": (rollout(updated=range(90)), []),
@@ -75,6 +84,15 @@ PASTS = {
     "nodes that stay cordoned": (held("Skipped", 2), ["KMMNodesSkipped"]),
     "two Modules with one driver": (held("WaitingForOwner", 2), ["KMMDriverConflict"]),
     "nodes that wait for a reboot": (held("WaitingForReboot", 2), []),
+    "a coming kernel fails": (coming("ImageFailed", [None] * 80 + [3] * 10), [UNSERVED]),
+    "it has no mapping": (coming("NoKernelMapping", [None] * 80 + [3] * 10), [UNSERVED]),
+    "it is being built": (coming("WaitingForImage", [None] * 50 + [3] * 40), []),
+    "it still is after an hour": (coming("WaitingForImage", 3), [UNSERVED]),
+    "it is prepared": (coming("Prepared", 3), []),
+    "a hold runs out": (
+        coming("PullFailed", 1, [0] * 89 + [1]),
+        [UNSERVED, "KMMRebootHoldExpired"],
+    ),
     "no manager": ([series("up", 0)], ["KMMManagerDown"]),
     "no leader": (managers(0, 0), ["KMMManagerDown"]),
     "a leader and a standby": (managers(0, 1), []),
@@ -154,12 +172,16 @@ def test_prometheus_scrapes_loads_the_rules_and_answers_the_whole_dashboard(
     idle_cluster, proxy, prometheus, objects
 ):
     cluster = idle_cluster
-    cluster.add_node()
+    node = cluster.add_node()
     policy = {"strategy": "Rolling", "minReadySeconds": 0}
     with cluster.faults.fail_load("Invalid argument"):
         cluster.create(build.module(moduleLoader=build.loader(), upgradePolicy=policy))
         eventually(lambda: cluster.condition("Degraded")["status"] == "True")
     cluster.wait_ready()
+    cluster.edit(kernelUpdates={"prepare": True})
+    cluster.faults.bad_image("wrong vermagic")
+    node.install_kernel("7.0")
+    eventually(lambda: cluster.condition("KernelsPrepared")["reason"] == "CheckFailed")
     proxy.cut_watches()
 
     def answer(query):

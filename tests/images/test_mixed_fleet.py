@@ -143,7 +143,7 @@ def test_a_builders_tag_names_the_repository_that_has_it(configured, tag, image)
 def test_a_preflight_tries_the_kernels_architecture_or_else_the_nodes(kernel, architectures):
     typed, _ = resolved()
     module = ResolvedModule(typed.metadata.key, typed)
-    configs = preflight.trial_configs(PreflightSpec(kernel), module, ["arm64", "amd64", "arm64"])
+    configs = preflight.trial_configs(PreflightSpec(kernel), module, {"arm64": (), "amd64": ()})
     assert [config.images[0].architecture for config in configs] == architectures
 
 

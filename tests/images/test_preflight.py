@@ -135,3 +135,22 @@ def test_a_preflight_can_be_limited_to_some_modules(cluster):
     named = ("-n", cluster.namespace, "-m", "rhel", "-m", f"{cluster.namespace}/typo")
     assert checked(*named) == (1, {"rhel": "Success", "typo": "Failure"})
     assert checked("-n", "elsewhere") == (1, {})
+
+
+def test_every_revision_that_nodes_hold_is_checked(cluster):
+    def loader(version):
+        return build.loader(f"{REPOSITORY}:{version}-$KERNEL_FULL_VERSION")
+
+    cluster.add_node()
+    cluster.faults.missing_image(f"*:v1-{COMING}")
+    cluster.create(build.module(moduleLoader=loader("v1"), upgradePolicy={"minReadySeconds": 0}))
+    cluster.wait_ready()
+    cluster.edit(moduleLoader=loader("v2"), upgradePolicy={"paused": True})
+    eventually(lambda: cluster.condition("Progressing")["reason"] == "Paused")
+
+    paused = preflight(cluster, COMING)
+    assert paused.returncode == 1
+    assert f"v1-{COMING} does not exist (of an earlier revision, which nodes" in paused.stdout
+    cluster.edit(upgradePolicy={"paused": False})
+    cluster.wait_ready()
+    assert preflight(cluster, COMING).returncode == 0

@@ -68,6 +68,24 @@ groups:
         annotations:
           summary: Another Module has the kernel module or DRA driver of {{ $labels.namespace }}/{{ $labels.name }}.
           description: "For its name: kmm status -n {{ $labels.namespace }} {{ $labels.name }}"
+      - alert: KMMComingKernelUnserved
+        # A build that is going well gets longer than one that has failed.
+        expr: |
+          max by (namespace, name, kernel, state) (kmm_module_coming_kernel_nodes{state=~"No.+|.+Failed"}) > 0
+          or max by (namespace, name, kernel, state) (
+            kmm_module_coming_kernel_nodes{state!="Prepared"} and kmm_module_coming_kernel_nodes offset 1h
+          ) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.name }} has no driver for {{ $labels.kernel }}, which {{ $value }} nodes have installed."
+          description: "{{ $labels.state }}. For the cause: kmm kernels -n {{ $labels.namespace }} {{ $labels.name }}"
+      - alert: KMMRebootHoldExpired
+        expr: max by (namespace, name) (kmm_module_reboot_holds{state="expired"}) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value }} nodes may now reboot, and lose the driver of {{ $labels.namespace }}/{{ $labels.name }}."
+          description: "holdReboots has run out. For the cause: kmm kernels -n {{ $labels.namespace }} {{ $labels.name }}"
       - alert: KMMReconcileErrors
         expr: sum by (controller) (rate(controller_runtime_reconcile_errors_total{job="$JOB"}[20m])) > 0
         for: 30m

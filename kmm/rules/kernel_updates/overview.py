@@ -14,9 +14,7 @@ from kmm.rules.coming_kernels import KernelState, Preparation, record_of
 from kmm.rules.images.kernels import architecture_of
 from kmm.rules.kernel_updates import holds
 from kmm.rules.module.conditions import Problem, as_conditions, count_of, name_by_detail
-from kmm.rules.module.ledger import Group
 from kmm.rules.module.resolved import ResolvedModule
-from kmm.rules.module.revisions import RevisionId
 from kmm.rules.node.workers import unbuilt
 from kmm.rules.text import join_first
 
@@ -46,7 +44,7 @@ def overview(module: ResolvedModule, nodes: Iterable[Node]) -> Overview:
         for each in record.coming(node):
             alike = (each, architecture_of(node))
             if alike not in causes:
-                causes[alike] = _cause(module, each, node)
+                causes[alike] = _cause(module, *alike)
             found.nodes.setdefault(Standing(each.kernel, each.state, causes[alike]), []).append(
                 name
             )
@@ -58,13 +56,16 @@ def overview(module: ResolvedModule, nodes: Iterable[Node]) -> Overview:
 
 
 def images(module: ResolvedModule, nodes: Iterable[Node]) -> list[ImageSpec]:
-    """Return the images that the nodes' coming kernels need, each once."""
-    asking = {
-        (each.kernel, architecture_of(node), each.driver): (each, node)
+    """Return the images that the nodes' coming kernels need, each once.
+
+    They come from the Module's own revisions, whatever a node may have written in its record.
+    """
+    asked = {
+        (each.driver, each.kernel, architecture_of(node))
         for node in nodes
         for each in record_of(node, module.key).kernels
     }
-    return [image for key in sorted(asking) if (image := _image(module, *asking[key]))]
+    return [image for each in sorted(asked) if (image := module.image_for(*each))]
 
 
 def findings(found: Overview, unwatched: int | None) -> list[Problem]:
@@ -112,17 +113,10 @@ def with_condition(
     return (*others, replace(new, status=status, last_transition_time=since))
 
 
-def _cause(module: ResolvedModule, preparation: Preparation, node: Node) -> str:
+def _cause(module: ResolvedModule, preparation: Preparation, architecture: str) -> str:
     """Why an image could not be made is in its ModuleImagesConfig alone."""
     if preparation.state is not KernelState.IMAGE_FAILED:
         return preparation.message
-    image = _image(module, preparation, node)
+    image = module.image_for(preparation.driver, preparation.kernel, architecture)
     reason = unbuilt(module, image) if image else None
     return reason.detail if reason and reason.state.failed else preparation.message
-
-
-def _image(module: ResolvedModule, preparation: Preparation, node: Node) -> ImageSpec | None:
-    """It comes from the Module's own revisions, whatever a node may have written in its record."""
-    group = Group(preparation.kernel, architecture_of(node))
-    entry = module.entry(module.revision(RevisionId(preparation.driver), group))
-    return module.image_of(entry, node) if entry else None

@@ -22,7 +22,8 @@ def entry_for(module: ResolvedModule, config: ModuleImagesConfig) -> Entry | Non
     if any(state.message for state in config.status.images_states):
         return None
     group = Group(image.kernel_version, image.architecture)
-    entry = module.entry(module.revision(module.revision_id, group))
+    entries = (module.entry(module.revision(each, group)) for each in module.stored)
+    entry = next((e for e in entries if e and e.config.container_image == image.image), None)
     if entry is None or entry.config.image_pull_policy == "Never":
         return entry
     # One node's copy says nothing of what the others will get.

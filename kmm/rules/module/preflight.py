@@ -1,10 +1,10 @@
 """Which Modules a PreflightValidation checks, with which images, and how each would fare."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from informers.resource import Key, Meta
-from kmm.api.images import ImageState, MicSpec, ModuleImagesConfig
+from kmm.api.images import ImageSpec, ImageState, MicSpec, ModuleImagesConfig
 from kmm.api.preflight import PreflightSpec
 from kmm.rules.images import image_configs, tags
 from kmm.rules.images.kernels import architecture_in
@@ -13,6 +13,7 @@ from kmm.rules.names import matches
 from kmm.rules.text import truncate
 
 _WORST_FIRST = ("Failure", "InProgress", "Success")
+_STILL_HELD = "which nodes still hold"
 
 
 class Result(NamedTuple):
@@ -37,21 +38,37 @@ def absent_modules(spec: PreflightSpec, modules: Iterable[Meta]) -> list[Key]:
 
 
 def trial_configs(
-    spec: PreflightSpec, module: ResolvedModule, node_architectures: Iterable[str]
+    spec: PreflightSpec, module: ResolvedModule, held: Mapping[str, Collection[str]]
 ) -> list[MicSpec] | Result:
-    """Return a config for each architecture to try, or the result if it is plain without them."""
+    """Return a config for each image to try, or the result if it is plain without them.
+
+    `held` has, for each architecture of the Module's nodes, the drivers that they are assigned.
+    Until a rollout has moved it on, a node takes its own revision to the new kernel.
+    """
     kernel = spec.kernel_version.strip().removesuffix("+")
     if module.problems:
         return Result("Failure", truncate(f"the Module is invalid: {module.problems[0]}"))
     if module.module is None or module.spec.module_loader is None:
         return Result("Success", "it loads no kernel module")
-    stated = architecture_in(kernel)
-    architectures = [stated] if stated else sorted(set(node_architectures)) or [""]
-    images = [image_configs.for_kernel(module.module, kernel, each) for each in architectures]
-    if None in images:
-        return Result("Failure", truncate(f"no kernel mapping matches {kernel}"))
+    stated, current = architecture_in(kernel), module.revision_id.driver
+    images: dict[tuple[str, str], ImageSpec] = {}
+    for architecture in [stated] if stated else sorted(held) or [""]:
+        for driver in (current, *sorted(held.get(architecture, ()))):
+            image = module.image_for(driver, kernel, architecture)
+            if image is None:
+                where = f" in the revision {driver}, {_STILL_HELD}" * (driver != current)
+                return Result("Failure", truncate(f"no kernel mapping matches {kernel}{where}"))
+            images.setdefault((image.image, architecture), image)
     push = spec.push_built_image
-    return [image_configs.config(module.spec, [image], push=push) for image in images if image]
+    return [image_configs.config(module.spec, [image], push=push) for image in images.values()]
+
+
+def with_origin(result: Result, module: ResolvedModule, image: ImageSpec) -> Result:
+    """Say why an image that the spec does not name has failed the Module."""
+    current = module.image_for(module.revision_id.driver, image.kernel_version, image.architecture)
+    if result.status != "Failure" or (current and current.image == image.image):
+        return result
+    return Result("Failure", f"{result.reason} (of an earlier revision, {_STILL_HELD})")
 
 
 def result_of(config: ModuleImagesConfig, siblings: Sequence[ModuleImagesConfig]) -> Result:

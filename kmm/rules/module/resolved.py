@@ -326,8 +326,11 @@ class ResolvedModule:
 
     def image_of(self, entry: Entry, node: Node) -> ImageSpec | None:
         """Return how the entry's image is made, if its revision is still known."""
-        snapshot, kernel = self._with_driver(entry.revision), entry.config.kernel_version
-        resolved = snapshot and self._resolve(snapshot, kernel, architecture_of(node))
+        return self.image_for(entry.revision, entry.config.kernel_version, architecture_of(node))
+
+    def image_for(self, driver: str, kernel: str, architecture: str) -> ImageSpec | None:
+        snapshot = self._with_driver(driver)
+        resolved = snapshot and self._resolve(snapshot, kernel, architecture)
         return resolved.image if resolved else None
 
     def _with_driver(self, driver: str) -> Snapshot | None:
