@@ -37,7 +37,7 @@ from kmm.manifests.settings import Settings
 from kmm.rules import pods
 from kmm.rules.images import image_configs, unsigned_tags
 from kmm.rules.images.jobs import Job
-from kmm.rules.images.node_headers import BuildNodes, Installed, build_nodes
+from kmm.rules.images.node_headers import BuildNodes, build_nodes
 from kmm.rules.images.pipeline import BEING_MADE, ImageSnapshot, is_settled, next_step
 from kmm.rules.images.pulls import is_absent
 
@@ -53,7 +53,6 @@ class ImageStores(NamedTuple):
     go_pullers: Store[Pod]
     """The Go operator's pull Pods, which lack that label."""
     nodes: Store[Node]
-    installed_kernels: Installed = lambda _: ()
 
 
 class ImageReconciler:
@@ -160,8 +159,7 @@ class ImageReconciler:
         image, selector = request.image, request.node_selector
         if not (image.build and image.build.node_headers) or selector is None:
             return BuildNodes()
-        nodes, tolerations = self._stores.nodes.all(), request.config.tolerations
-        return build_nodes(image, selector, tolerations, nodes, self._stores.installed_kernels)
+        return build_nodes(image, selector, request.config.tolerations, self._stores.nodes.all())
 
     def _jobs(self, config: Key) -> list[Job]:
         found = (pod for index in self._pods_of for pod in index[config])

@@ -72,7 +72,7 @@ class Modprobe(Value, frozen=True):
     module_name: str = ""
     """The kernel module to load. Required unless rawArgs is set."""
     parameters: tuple[str, ...] = ()
-    """The kernel module's parameters, each as name=value."""
+    """The kernel module's parameters, each as name=value. A dependency's is module.name=value."""
     dir_name: str = ""
     """The folder of the image that holds lib/modules/<kernel>. Defaults to /opt."""
     args: ModprobeArgs = ModprobeArgs()

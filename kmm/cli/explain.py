@@ -27,7 +27,7 @@ from kmm.cli.status import UNOBSERVED
 from kmm.cli.target import Target
 from kmm.cli.terminal import dump, show, styled, table
 from kmm.rules import pods, taints
-from kmm.rules.images import kernels
+from kmm.rules.images import distributions, kernels
 from kmm.rules.module.resolved import ResolvedModule
 from kmm.rules.module.revisions import same_driver
 from kmm.rules.node.assignment import Origin
@@ -136,7 +136,11 @@ def describe_mapping(container: LoaderContainer, kernel: str) -> str:
     mapping = kernels.mapping_for(container, kernel)
     if mapping is None:
         tried = join_first(each.literal or each.regexp for each in container.kernel_mappings)
-        return f"{kernel} matches none of the kernel mappings {tried}".rstrip()
+        advice = distributions.advice(kernel)
+        # A long list of regexps would only hide the advice.
+        listed = "" if advice and len(tried) > 80 else tried
+        unmatched = f"{kernel} matches none of the kernel mappings {listed}".rstrip()
+        return f"{unmatched}; {advice}" if advice else unmatched
     rule = f"literal {mapping.literal}" if mapping.literal else f"regexp {mapping.regexp}"
     return f"{kernel} matches kernelMappings[{container.kernel_mappings.index(mapping)}], {rule}"
 

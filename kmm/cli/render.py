@@ -19,6 +19,7 @@ from kmm.manifests.daemonset import daemon_set
 from kmm.manifests.device_class import device_class
 from kmm.manifests.image_pods import build_arguments, job_pods
 from kmm.manifests.worker_pod import worker_pod
+from kmm.rules.images.distributions import caveat
 from kmm.rules.images.dockerfiles import missing_arguments
 from kmm.rules.images.kernels import ARCHITECTURE_LABEL, architecture_in, unknown_variables
 from kmm.rules.module.resolved import ResolvedModule
@@ -55,6 +56,9 @@ def render(
             notes += [mapping, f"{key}: the image is {entry.config.container_image}"]
             for note in _missing_arguments(file, key, resolved.image_of(entry, node)):
                 warn(f"{key}: {note}")
+            image = resolved.image_of(entry, node)
+            if image and image.build and image.build.node_headers and (note := caveat(node.kernel)):
+                warn(f"{key}: {node.kernel} is built from a node's headers, but {note}")
             entries.append(entry)
             objects += _pods(resolved, module, entry, node)
         objects += _plugin(module)

@@ -37,7 +37,6 @@ from kmm.api.core import NAMESPACES
 from kmm.api.ocm import CLUSTER_CLAIMS
 from kmm.api.preflight import PREFLIGHTS
 from kmm.manifests.settings import Settings
-from kmm.rules.coming_kernels import installed_on
 from kmm.rules.kernel_updates.watchers import WATCHERS
 
 _SOON = 0.3  # A node may be waiting for a build.
@@ -61,9 +60,7 @@ def controllers(
 
     writer = partial(Writer, client, recorder)
     shared = (caches, results, client)
-    image_stores = ImageStores(
-        caches.mics, caches.pods, watch_go_pullers(cache), caches.nodes, installed_on
-    )
+    image_stores = ImageStores(caches.mics, caches.pods, watch_go_pullers(cache), caches.nodes)
     images = ImageReconciler(
         image_stores, ModuleRequesters(caches, results), client, writer(), settings
     )

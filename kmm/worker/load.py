@@ -5,7 +5,15 @@ import os
 from msgspec.structs import replace
 
 from kmm.api.nmc import Entry
-from kmm.worker import firmware_setup, in_tree, modprobe, module_file, node_config, other_builds
+from kmm.worker import (
+    firmware_setup,
+    in_tree,
+    modprobe,
+    module_file,
+    node_config,
+    other_builds,
+    parameters,
+)
 from kmm.worker.check.steps import check
 from kmm.worker.errors import WorkerError
 from kmm.worker.firmware import FirmwareFolder
@@ -102,12 +110,13 @@ def _prepare(job: Job, needs: Needs, firmware: FirmwareFolder | None) -> Load:
 
 def _insert(job: Job, needs: Needs, record: Load) -> None:
     before, log = job.kernel.modules(), KernelLog()
+    arguments = parameters.hand_out(job, needs)
     adopting = bool(record.main) and before.keys() >= set(record.main)
     try:
         if absent := [module_name(f) for name, f in needs.from_node.items() if name not in before]:
             modprobe.check(modprobe.run("-va", "--", *absent))
         if not adopting:
-            _insert_main(job, needs, record, before)
+            _insert_main(job, needs, record, before, arguments)
         elif absent := [module_name(f) for name, f in needs.files.items() if name not in before]:
             # modprobe would see the main module and stop. What is absent may fail, as any softdep.
             modprobe.run("-vad", job.module_tree, "--", *absent)
@@ -127,8 +136,10 @@ def _insert(job: Job, needs: Needs, record: Load) -> None:
         _note_builds(job, records)
 
 
-def _insert_main(job: Job, needs: Needs, record: Load, before: dict[str, LoadedModule]) -> None:
-    result = modprobe.run(*job.load_arguments)
+def _insert_main(
+    job: Job, needs: Needs, record: Load, before: dict[str, LoadedModule], arguments: list[str]
+) -> None:
+    result = modprobe.run(*arguments)
     # An install command may load more than modprobe could foresee.
     files = [file for file in modprobe.inserted_files(result) if file not in needs.files.values()]
     if unforeseen := [module_file.name_inside(file) for file in files]:

@@ -55,6 +55,8 @@ class Builder:
 
     def __init__(self, cluster, registry, scratch):
         self.kinds = []
+        self.node_roots = {}
+        """The folder that holds a node's files, by its name. Other nodes' host paths are empty."""
         self._cluster, self._registry, self._scratch = cluster, registry, scratch
         self._pool, self._runs = ThreadPoolExecutor(1), {}
 
@@ -76,6 +78,11 @@ class Builder:
             for name, content in self._contents(pod, volume).items():
                 (root / volume["name"] / name).write_bytes(content)
         mounts = {m["mountPath"]: root / m["name"] for m in container["volumeMounts"]}
+        if node_root := self.node_roots.get(pod["spec"]["nodeName"]):
+            host = {v["name"]: v["hostPath"] for v in pod["spec"]["volumes"] if "hostPath" in v}
+            for mount in (each for each in container["volumeMounts"] if each["name"] in host):
+                source = node_root / host[mount["name"]]["path"].lstrip("/")
+                mounts[mount["mountPath"]] = source.resolve(strict=True)
         return self._run(container, mounts, f"localhost/kmm-{root.name}")
 
     def _run(self, container, mounts, local):

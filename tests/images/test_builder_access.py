@@ -17,7 +17,16 @@ from kmm.rules.images.logins import for_builder
 from kmm.rules.images.node_headers import build_nodes
 from kmm.sandbox.nodes.podrun import Exit
 from tests.harness.waiting import eventually
-from tests.images.support import BUILD, SIGN, Jobs, add_recipe, degraded_by, module
+from tests.images.support import (
+    BUILD,
+    REPOSITORY,
+    SIGN,
+    Jobs,
+    add_recipe,
+    degraded_by,
+    module,
+    states,
+)
 from tests.images.test_rules import SETTINGS, resolved
 from tests.rules.values import table
 
@@ -26,9 +35,12 @@ OLD, NEW = "6.8.12-4-pve", "6.8.12-5-pve"
 HUB = "https://index.docker.io/v1/"
 
 
-def node(name, kernel=OLD, arch="amd64", role="gpu", ready="True", taint=None):
+def node(name, kernel=OLD, arch="amd64", role="gpu", ready="True", taint=None, coming=""):
+    record = json.dumps({"kernels": [{"kernel": coming, "state": "WaitingForImage"}]})
+    notes = {labels.coming_kernels("drivers", "gpu"): record} if coming else {}
+    placement = {ARCHITECTURE_LABEL: arch, "role": role}
     fields = {
-        "metadata": {"name": name, "labels": {ARCHITECTURE_LABEL: arch, "role": role}},
+        "metadata": {"name": name, "labels": placement, "annotations": notes},
         "spec": {"taints": [{"key": taint, "effect": "NoSchedule"}] if taint else []},
         "status": {
             "nodeInfo": {"kernelVersion": kernel},
@@ -40,16 +52,13 @@ def node(name, kernel=OLD, arch="amd64", role="gpu", ready="True", taint=None):
 
 def choose(nodes, kernel=NEW, **build):
     _, image = resolved(kernel, "amd64", build=FROM_NODE | build)
-    installed = {"patched": [NEW]}
-    return build_nodes(
-        image, {"role": "gpu"}, (), nodes, lambda each: installed.get(each.metadata.name, ())
-    )
+    return build_nodes(image, {"role": "gpu"}, (), nodes)
 
 
 BUILDERS = {"selector": {"role": "builder"}}
 CHOICES = {
     "it runs the kernel": ([node("a"), node("b", NEW)], {}, ["b"]),
-    "it has the kernel installed": ([node("a"), node("patched")], {}, ["patched"]),
+    "it has the kernel installed": ([node("a"), node("b", coming=NEW)], {}, ["b"]),
     "of the image's architecture": ([node("a", NEW, "arm64"), node("b", NEW)], {}, ["b"]),
     "of the Module": ([node("a", NEW, role="web"), node("b", NEW)], {}, ["b"]),
     "that can take a Pod": (
@@ -167,7 +176,7 @@ def test_a_build_goes_from_node_to_node_with_its_ca_and_its_login(cluster):
     cluster.create(module(build=FROM_NODE, registryTLS=tls, spec=secret))
     eventually(lambda: 'ConfigMap "ca" does not exist' in degraded_by(cluster))
     cluster.create({"kind": "ConfigMap", "metadata": {"name": "ca"}, "data": {"ca.crt": "PEM"}})
-    eventually(lambda: f"failed on node {bare.name}: it lacks: gcc" in degraded_by(cluster))
+    eventually(lambda: f"it lacks: gcc (on node {bare.name})" in degraded_by(cluster))
 
     [pod] = cluster.pods(labels=labels.POD_TYPE)
     [container], volumes = pod["spec"]["containers"], {v["name"]: v for v in pod["spec"]["volumes"]}
@@ -182,3 +191,15 @@ def test_a_build_goes_from_node_to_node_with_its_ca_and_its_login(cluster):
 
     cluster.wait_ready()
     assert list(built_on.values()) == [bare.name, equipped.name]
+
+
+def test_a_coming_kernel_is_built_on_the_node_that_has_it_installed(cluster):
+    jobs, built_on = Jobs(cluster), {}
+    jobs.outcome = lambda kind, pod: built_on.update({pod.metadata.uid: pod.spec.node_name})
+    first, patched = cluster.add_node(kernel=OLD), cluster.add_node(kernel=OLD)
+    add_recipe(cluster)
+    cluster.create(module(build=FROM_NODE, spec={"kernelUpdates": {"prepare": True}}))
+    cluster.wait_ready()
+    patched.install_kernel(NEW)
+    eventually(lambda: states(cluster).get(f"{REPOSITORY}:{NEW}") == "Exists")
+    assert list(built_on.values()) == [first.name, patched.name]

@@ -3,6 +3,7 @@
 import base64
 import io
 import random
+import re
 import subprocess
 import tarfile
 
@@ -26,6 +27,24 @@ CONF = 'PACKAGE_NAME="gpu"\nPACKAGE_VERSION="1.2"\nBUILT_MODULE_NAME[0]="gpu_drv
 HEAD = "PACKAGE_NAME=gpu\nPACKAGE_VERSION=1.2\n"
 SHA256 = "0" * 64
 URL = ("--source-url", "https://example.com/gpu.tar.gz?a=$(id)", "--source-sha256", SHA256)
+WITHOUT_PACKAGES = {
+    "5.10.228-219.884.amzn2.x86_64": "Amazon Linux 2",
+    "4.18.0-553.el8_10.x86_64": "RHEL",
+    "5.14.0-474.el9.x86_64": "RHEL",
+    "6.12.0-211.56.1.el10_2.x86_64": "RHEL",
+    "5.15.0-200.131.27.el9uek.x86_64": "Oracle Linux",
+    "6.8.12-4-pve": "Proxmox",
+    "6.6.92.2-1.azl3": "Azure Linux",
+    "6.4.0-150600.23.25-default": "SUSE",
+    "5.15.0-1070-azure-fips": "Ubuntu",
+    "5.15.0-1040-realtime": "Ubuntu",
+    "6.2.0-060200-generic": "Ubuntu",
+    "6.1.132": "Bottlerocket",
+    "6.6.72+": "Container-Optimized OS",
+    "6.1.61-talos": "Talos",
+    "6.6.74-flatcar": "Flatcar",
+}
+WITHOUT_COMPILER = ("Bottlerocket", "Container-Optimized OS", "Talos", "Flatcar")
 
 
 @pytest.fixture
@@ -105,28 +124,46 @@ def test_any_text_is_read_or_refused_with_its_line(pieces):
     [
         pytest.param("", "gpu", (), id="the package's name by default"),
         pytest.param('BUILT_MODULE_NAME="${PACKAGE_NAME}_x"', "gpu_x", (), id="no index"),
-        pytest.param("BUILT_MODULE_NAME=(a b)", "a", ("b",), id="the first"),
         pytest.param("BUILT_MODULE_NAME=(core gpu)", "gpu", ("core",), id="the namesake"),
         pytest.param("BUILT_MODULE_NAME=a\nDEST_MODULE_NAME[0]=b", "b", (), id="renamed"),
         pytest.param(
             "i=0\nBUILT_MODULE_NAME[$i]=a\ni=$((i+1))\nBUILT_MODULE_NAME[$i]=b\n"
             "DEST_MODULE_NAME[$i]=c\n((i++))\nBUILT_MODULE_NAME[$i]=d\nlet i++\n"
-            "BUILT_MODULE_NAME[$i]=e",
-            "a",
-            ("c", "d", "e"),
+            "BUILT_MODULE_NAME[$i]=gpu",
+            "gpu",
+            ("a", "c", "d"),
             id="a counter",
         ),
         pytest.param(
-            "if [ -f x ]; then\n BUILT_MODULE_NAME[0]=a\nfi\nBUILT_MODULE_NAME[1]=b",
-            "b",
-            ("a",),
-            id="one that may not be built is not chosen",
+            "PACKAGE_NAME=a-b-dkms\nBUILT_MODULE_NAME=(core a_b)",
+            "a_b",
+            ("core",),
+            id="the namesake of a packager's name",
         ),
     ],
 )
 def test_the_module_to_load(modules, load, others):
     package = package_of((HEAD + modules).encode(), "", "", ())
     assert (package.load, package.others) == ((load,), others)
+
+
+@pytest.mark.parametrize(
+    "modules",
+    [
+        pytest.param("BUILT_MODULE_NAME=(a b)", id="the first may be a helper"),
+        pytest.param("BUILT_MODULE_NAME[1]=b\nBUILT_MODULE_NAME[0]=a", id="in any order"),
+        pytest.param("BUILT_MODULE_NAME=b\nBUILT_MODULE_NAME[1]=$(c)", id="one is computed"),
+        pytest.param(
+            "[ -f x ] && BUILT_MODULE_NAME[0]=gpu\nBUILT_MODULE_NAME[1]=b",
+            id="the namesake may not be built",
+        ),
+    ],
+)
+def test_the_driver_is_not_guessed_among_several_modules(modules):
+    conf = (HEAD + modules).encode()
+    with pytest.raises(ValueError, match=r"it builds .*b.*; give --load MODULE"):
+        package_of(conf, "", "", ())
+    assert package_of(conf, "", "", ["b"]).load == ("b",)
 
 
 @pytest.mark.parametrize(
@@ -185,32 +222,69 @@ def test_a_conf_as_an_editor_saves_it_gives_the_same_output(source, content):
         ("5.14.0-427.13.1.el9_4.x86_64", "rhel", "almalinux:9"),
         ("5.14.0-427.42.1.el9_4.0.1.aarch64+64k", "rhel", "almalinux:9"),
         ("6.1.112-122.189.amzn2023.aarch64", "amazonlinux", "amazonlinux:2023"),
-        ("5.10.228-219.884.amzn2.x86_64", None, None),
-        ("4.18.0-553.el8_10.x86_64", None, None),
-        ("5.15.0-200.131.27.el9uek.x86_64", None, None),
-        ("6.8.12-4-pve", None, None),
+        ("5.15.0-1055-intel-iotg", "ubuntu", "ubuntu:22.04"),
+        ("6.8.0-1021-azure-nvidia", "ubuntu", "ubuntu:24.04"),
+        *((kernel, "node", "busybox:1.37-musl") for kernel in WITHOUT_PACKAGES),
     ],
 )
 def test_each_kernel_gets_its_distributions_recipe(source, kernel, recipe, base):
     image = image_for(printed(source), kernel)
-    build = image and image.build
-    assert (build and build.dockerfile_config_map.name) == (recipe and f"gpu-{recipe}")
-    assert (build and build.build_args[-1].value.rpartition("/")[2]) == base
+    assert image.build.dockerfile_config_map.name == f"gpu-{recipe}"
+    assert image.build.build_args[-1].value.rpartition("/")[2] == base
+    assert image.build.node_headers is (recipe == "node")
 
 
-@pytest.mark.parametrize("flags", [(), URL, ("--source-image", "example.com/source:1")])
-def test_every_recipe_gets_the_arguments_that_it_declares(source, flags):
+@pytest.mark.parametrize(("kernel", "distribution"), WITHOUT_PACKAGES.items())
+def test_a_kernel_without_a_recipe_has_its_distribution_named(source, kernel, distribution):
+    def render(*flags):
+        command = ["render", "-f-", f"--kernel={kernel}"]
+        return CliRunner().invoke(main, command, input=init(source, *flags).stdout)
+
+    refused, hopeless = render("--node-headers=never"), distribution in WITHOUT_COMPILER
+    assert (refused.exit_code, distribution in refused.stderr) == (1, True)
+    assert ("kmm init" in refused.stderr, "\\d" in refused.stderr) == (not hopeless, False)
+    assert (distribution in render().stderr) is hopeless
+
+
+def test_the_nodes_headers_can_be_the_only_recipe(source):
+    objects = printed(source, "--node-headers=only")
+    assert [each["metadata"]["name"] for each in objects[1:]] == ["gpu-node", "gpu"]
+    assert image_for(objects, "6.1.0-25-amd64").build.node_headers
+
+
+def test_coming_kernels_are_prepared_and_flux_substitutes_nothing(source):
+    objects = printed(source)
+    assert objects[-1]["spec"]["kernelUpdates"] == {"prepare": True}
+    for each in objects:
+        assert each["metadata"]["annotations"] == {
+            "kustomize.toolkit.fluxcd.io/substitute": "disabled"
+        }
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        (),
+        URL,
+        ("--source-image", "example.com/source:1"),
+        (*URL, "--conf=dkms.conf", "--package-mirror=https://example.com", "--extra-package=bc"),
+    ],
+)
+def test_every_recipe_gets_the_arguments_that_it_declares(source, monkeypatch, flags):
+    monkeypatch.chdir(source)
     objects = printed(source, *flags)
     arguments = build_arguments(
         MODULES.decode(b'{"metadata":{}}').metadata.key, image_for(objects, "6.1.0-25-amd64")
     )
     recipes = [each["data"]["dockerfile"] for each in objects if each["kind"] == "ConfigMap"]
-    assert len(recipes) == 4
+    assert len(recipes) == 5
     for recipe in recipes:
         assert missing_arguments(recipe, arguments) == []
         declared = {line[4:] for line in recipe.splitlines() if line.startswith("ARG ")}
         assert {name for name in declared if "=" not in name} <= arguments.keys()
         assert "example.com" not in recipe
+        steps = re.findall(r"^RUN (.*)", recipe.replace("\\\n", ""), re.M)
+        subprocess.run(["sh", "-n"], input="\n".join(steps), text=True, check=True)
 
 
 def test_render_takes_the_output_and_warns_of_what_an_edit_has_broken(source):
@@ -283,6 +357,13 @@ def test_a_large_source_needs_a_url_or_an_image(source):
         (URL[:2], "needs --source-sha256"),
         (("--source-url", "https://me:hunter2@example.com/a", *URL[2:]), "without a user"),
         (("--dra-driver", "example.com/dra:1"), "needs --dra-driver-name"),
+        (("--package-mirror", "https://me:hunter2@example.com"), "without a user"),
+        (("--package-mirror", "https://example.com/#;e"), "URL"),
+        (("--extra-package", "a b"), "letters, digits"),
+        (("--extra-package", "suse=bc"), "NAME=PACKAGE"),
+        (("--node-headers=only", "--extra-package=bc"), "installs no package"),
+        (("--parameter", "a=1\ninstall b"), "NAME=VALUE"),
+        (("--ca-certificate", __file__), "no valid PEM certificate"),
         (("--base-image", "suse=example.com/suse"), "NAME is one of"),
     ],
 )

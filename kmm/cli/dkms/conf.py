@@ -3,10 +3,12 @@
 import codecs
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
+from kmm.cli.dkms import review
 from kmm.cli.dkms.shell import Assigned, Variables, read_assignments
+from kmm.rules.text import join_first
 
 MAX_BYTES = 256 * 1024
 WORD = re.compile(r"[A-Za-z0-9][-+~.:\w]{0,63}", re.A)
@@ -21,15 +23,11 @@ class Package:
     """The kernel modules to load. Each needs the next."""
     others: tuple[str, ...]
     """The other modules that it builds, as far as their names can be read."""
+    variables: Variables = field(repr=False)
 
 
-def read_conf(folder: Path) -> bytes:
-    """Return the folder's dkms.conf as Bash needs it: without a BOM, and with plain newlines."""
-    path = folder / "dkms.conf"
-    if not path.is_file():
-        nearby = sorted([*folder.glob("*/dkms.conf"), *folder.glob("*/*/*/dkms.conf")])
-        remedy = f"did you mean {nearby[0].parent}?" if nearby else "give the folder that holds it"
-        raise ValueError(f"{folder} has no dkms.conf; {remedy}")
+def read_conf(path: Path) -> bytes:
+    """Return a dkms.conf as Bash needs it: without a BOM, and with plain newlines."""
     with path.open("rb") as file:
         content = file.read(MAX_BYTES + 1)
     if len(content) > MAX_BYTES:
@@ -53,20 +51,30 @@ def package_of(conf: bytes, name: str, version: str, load: Sequence[str]) -> Pac
     version = version or _word(variables.get("PACKAGE_VERSION"))
     modules = _modules(variables, name)
     built = list(dict.fromkeys(each.text for each in modules if WORD.fullmatch(each.text)))
-    load = load or _main_module(list(filter(None, map(_word, modules))), name)
+    load = load or _main_module(modules, name)
     needed = [
         ("PACKAGE_NAME", name, "--package-name NAME"),
         ("PACKAGE_VERSION", version, "--package-version VERSION"),
-        ("BUILT_MODULE_NAME", load, "--load MODULE"),
+        ("BUILT_MODULE_NAME", load or len(modules) > 1, "--load MODULE"),
     ]
-    if unknown := [f"{_why(variables, key)}; give {flag}" for key, got, flag in needed if not got]:
-        raise ValueError("\n  ".join(["dkms.conf does not tell all that is needed:", *unknown]))
+    problems = [f"{_why(variables, key)}; give {flag}" for key, got, flag in needed if not got]
+    if not load and len(modules) > 1:
+        problems.append(
+            f"it builds {join_first(built, len(modules), 20)}, and does not say which is the"
+            " driver; give --load MODULE, whose dependencies are loaded with it"
+        )
+    if left := review.placeholders(conf.decode(errors="replace"), variables):
+        problems.append(
+            f"it is a template, with {', '.join(left)}; fill in a copy, and give that with --conf"
+        )
+    if problems := [*problems, *review.obstacles(variables)]:
+        raise ValueError("\n  ".join(["dkms.conf cannot be used as it is:", *problems]))
     is_whole_list = all(WORD.fullmatch(each.text) for each in modules)
     for module in load if is_whole_list and not variables.sources_a_file else ():
         if _canonical(module) not in map(_canonical, built):
             raise ValueError(f"--load {module}: dkms.conf builds only {', '.join(built)}")
     others = (each for each in built if _canonical(each) not in map(_canonical, load))
-    return Package(name, version, tuple(load), tuple(others))
+    return Package(name, version, tuple(load), tuple(others), variables)
 
 
 def _word(value: Assigned | None) -> str:
@@ -83,10 +91,15 @@ def _modules(variables: Variables, package: str) -> list[Assigned]:
     ]
 
 
-def _main_module(modules: Sequence[str], package: str) -> Sequence[str]:
-    """Choose the module that is named after the package, or else the first."""
-    namesakes = [m for m in modules if _canonical(m) == _canonical(package.removesuffix("-dkms"))]
-    return (namesakes or modules)[:1]
+def _main_module(modules: Sequence[Assigned], package: str) -> Sequence[str]:
+    """Choose the only module, or the package's namesake. Any other may be a mere helper."""
+    certain = list(filter(None, map(_word, modules)))
+    names = {_canonical(package), re.sub("_(dkms|kmod|driver)$", "", _canonical(package))}
+    return certain if len(modules) == 1 else [m for m in certain if _canonical(m) in names][:1]
+
+
+def builds(package: Package, module: str) -> bool:
+    return _canonical(module) in map(_canonical, (*package.load, *package.others))
 
 
 def _canonical(module: str) -> str:

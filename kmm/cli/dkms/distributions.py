@@ -11,6 +11,10 @@ class Release(NamedTuple):
     kernels: str
     """A regexp for a kernel mapping."""
 
+    @property
+    def installer(self) -> str:
+        return "apt" if self.recipe in ("debian", "ubuntu") else "dnf"
+
 
 def _debian(release: int, kernels: str) -> Release:
     regexp = rf"^({kernels})(-cloud|-rt)?-(amd64|arm64)(-16k)?$"
@@ -20,8 +24,10 @@ def _debian(release: int, kernels: str) -> Release:
 
 
 def _ubuntu(release: str, series: str) -> Release:
-    flavours = "generic|lowlatency|aws|azure|gcp|gke|gkeop|ibm|kvm|nvidia|oem|oracle|raspi"
-    regexp = rf"^({series})\.0-\d+-({flavours})(-[a-z0-9]+)*$"
+    """The archive has no headers for FIPS, real-time or mainline kernels (6.2.0-060200)."""
+    flavours = "generic|lowlatency|aws|azure|gcp|gke|gkeop|ibm|intel|kvm|nvidia|oem|oracle|raspi"
+    variants = "64k|fde|iotg|lowlatency|nvidia|tegra"
+    regexp = rf"^({series})\.0-\d{{1,4}}-({flavours})(-({variants}))*$"
     return Release(f"ubuntu-{release}", "ubuntu", f"docker.io/library/ubuntu:{release}", regexp)
 
 
@@ -35,11 +41,12 @@ RELEASES = (
     _ubuntu("22.04", r"5\.15|5\.19|6\.2|6\.5"),
     _ubuntu("24.04", r"6\.8|6\.11|6\.14|6\.17"),
     _ubuntu("26.04", r"7\.0"),
+    # CentOS Stream's kernels name no minor release, and no rebuild has their headers.
     Release(
         "rhel-9",
         "rhel",
         "docker.io/library/almalinux:9",
-        r"\.el9(_\d+)?(\.\d+)*\.(x86_64|aarch64)(\+\w+)?$",
+        r"\.el9_\d+(\.\d+)*\.(x86_64|aarch64)(\+\w+)?$",
     ),
     Release(
         "amazonlinux-2023",
@@ -48,3 +55,6 @@ RELEASES = (
         r"\.amzn2023\.(x86_64|aarch64)$",
     ),
 )
+
+NODE_HEADERS = Release("node", "node", "docker.io/library/busybox:1.37-musl", "^.+$")
+"""The recipe for any kernel. It takes the headers and the tools from a node."""

@@ -54,7 +54,7 @@ def read_assignments(script: str) -> Variables:
     """Raise ValueError, naming the line, if a quote or a bracket is never closed."""
     reader = _Reader()
     depth, chained, command = 0, False, list[tuple[int, str]]()
-    for line, token in _tokens(script + "\n"):
+    for line, token in tokens(script + "\n"):
         if token in ("\n", ";", "&", "|", "&&", "||", "(", ")"):
             reader.run(command, conditional=depth > 0 or chained)
             chained = token in ("&&", "||", "(") or (chained and token == "\n" and not command)
@@ -94,7 +94,7 @@ class _Reader:
         assert target is not None
         value, array = word[target.end() :], self.variables.arrays.setdefault(target["name"], {})
         if value.startswith("("):
-            items = [self._expand(item, line) for _, item in _tokens(value[1:-1]) if item != "\n"]
+            items = [self._expand(item, line) for _, item in tokens(value[1:-1]) if item != "\n"]
             if not (target["append"] or conditional):
                 array.clear()
             first = len(array) if target["append"] else 0
@@ -151,7 +151,7 @@ def _unknown(line: int) -> str:
     return f"{UNKNOWN}{line}{UNKNOWN}"
 
 
-def _tokens(script: str) -> Iterator[tuple[int, str]]:
+def tokens(script: str) -> Iterator[tuple[int, str]]:
     """Yield each operator and each word, with its quotes, and the line that it starts on."""
     position, line = 0, 1
     while position < len(script):

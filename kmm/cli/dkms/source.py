@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import io
+import itertools
 import lzma
 import os
 import re
@@ -16,6 +17,11 @@ _SHORTEST_TOKEN = 8
 MAX_PACKED_BYTES = 2**20
 MAX_UNPACKED_BYTES = 32 * 2**20
 _VERSION_CONTROL = {".git", ".hg", ".svn"}
+_SOURCE_SUFFIXES = {
+    *("c", "cc", "cpp", "S", "rs"),
+    *("o", "o_binary", "o_shipped", "a", "ko"),
+    *("tar", "tgz", "gz", "xz", "bz2", "zst", "zip", "run"),
+}
 _TOO_LARGE = (
     f"is too large to go into the manifests (over {MAX_PACKED_BYTES // 2**20} MiB compressed or"
     f" {MAX_UNPACKED_BYTES // 2**20} MiB in all); give --source-url with --source-sha256, or"
@@ -54,11 +60,32 @@ class FromImage:
 Source = Embedded | Download | FromImage
 
 
+def find_conf(folder: Path) -> Path:
+    """Return the folder's dkms.conf, or raise ValueError with the flags that would find one."""
+    if (folder / "dkms.conf").is_file():
+        return folder / "dkms.conf"
+    names = ("dkms.conf", "dkms.conf.in", "*.dkms", "*.dkms.in")
+    patterns = ("*/" * depth + name for name in names for depth in range(4))
+    nearby = next((path for each in patterns for path in sorted(folder.glob(each))), None)
+    if nearby is None:
+        remedy = "give the folder that holds it, or the file with --conf"
+    elif nearby.name == "dkms.conf" and holds_source(nearby.parent):
+        remedy = f"did you mean {nearby.parent}?"
+    else:
+        remedy = f"if its paths start from this folder, add --conf {nearby}"
+    raise ValueError(f"{folder} has no dkms.conf; {remedy}")
+
+
+def holds_source(folder: Path) -> bool:
+    return any(path.suffix[1:] in _SOURCE_SUFFIXES for path in _files(folder))
+
+
 def embed(folder: Path, conf: bytes) -> Embedded:
-    """Pack the folder so that the same files always give the same archive."""
+    """Pack the folder, with this dkms.conf, so that the same files give the same archive."""
     buffer, broken_links = io.BytesIO(), []
     with tarfile.open(fileobj=buffer, mode="w") as tar:
-        for path in _files(folder):
+        added = [] if os.path.lexists(folder / "dkms.conf") else [folder / "dkms.conf"]
+        for path in itertools.chain(added, _files(folder)):
             member = tarfile.TarInfo(path.relative_to(folder).as_posix())
             content = conf if member.name == "dkms.conf" else _describe(path, folder, member)
             member.size = len(content)

@@ -4,7 +4,7 @@ import re
 from typing import NamedTuple
 
 _PREBUILT = "build the image elsewhere, and add a kernel mapping for it"
-_NODE_HEADERS = "build from the node's own headers, as `kmm init` does by default"
+_NODE_HEADERS = "add a mapping for it, or let `kmm init` build from the node's own headers"
 
 
 class Distribution(NamedTuple):

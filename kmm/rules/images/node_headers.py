@@ -1,17 +1,15 @@
 """Where an image is built from a node's own headers and compiler."""
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from kmm.api.core import Node, Toleration
 from kmm.api.images import ImageSpec
 from kmm.rules import taints
+from kmm.rules.coming_kernels import installed_on
 from kmm.rules.images.distributions import advice, distribution_of
 from kmm.rules.images.kernels import architecture_of
 from kmm.rules.names import matches
-
-Installed = Callable[[Node], Collection[str]]
-"""Returns the kernels that are installed on a node, besides the one that it runs."""
 
 
 class BuildNodes(NamedTuple):
@@ -29,7 +27,6 @@ def build_nodes(
     module_selector: dict[str, str],
     tolerations: Sequence[Toleration],
     nodes: Iterable[Node],
-    installed: Installed,
 ) -> BuildNodes:
     """Return the nodes that may build the image: those that run its kernel or have it installed."""
     kernel, builders = image.kernel_version, image.build.selector if image.build else {}
@@ -41,7 +38,7 @@ def build_nodes(
         if matches(builders or module_selector, node.metadata.labels)
         and image.architecture in ("", architecture_of(node))
     ]
-    with_kernel = [node for node in selected if node.kernel == kernel or kernel in installed(node)]
+    with_kernel = [node for node in selected if kernel in installed_on(node)]
     # A node that is set aside for builds may have the headers without the kernel.
     candidates = with_kernel or (selected if builders else [])
     usable = [

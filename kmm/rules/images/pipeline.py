@@ -184,7 +184,7 @@ def _follow_making(image: ImageSnapshot, state: ImageState, started: tuple[Stage
     state = replace(state, status=_needs(job.stage), built_for=tags.built_for(image.spec))
     if not (failure := job.failure(image.now)):
         return NextStep(state, keep=started)
-    message = image.missing_inputs or f"the {job.stage} Pod failed{_where(image, job)}: {failure}"
+    message = image.missing_inputs or f"the {job.stage} Pod failed: {failure}{_where(image, job)}"
     step = _retry(image, replace(state, message=message, missing_at=None), job, keep=started[:-1])
     # What a signing cannot find may be the build, or only the signer's image.
     not_found = filter(says_absent, job.log.splitlines())
@@ -193,12 +193,12 @@ def _follow_making(image: ImageSnapshot, state: ImageState, started: tuple[Stage
 
 
 def _where(image: ImageSnapshot, job: Job) -> str:
-    """What a build from a node's headers lacks, it lacks on that node."""
+    """Name the node whose headers were used. This goes last, as a long message keeps its end."""
     build, node = image.spec.build, job.pod.spec.node_name
     if not (job.stage is Stage.BUILD and build and build.node_headers and node):
         return ""
     caveat = distributions.caveat(image.spec.kernel_version)
-    return f" on node {node} ({caveat})" if caveat else f" on node {node}"
+    return f" (on node {node}; {caveat})" if caveat else f" (on node {node})"
 
 
 def _await_push(image: ImageSnapshot) -> NextStep:

@@ -399,7 +399,7 @@ spec:
                             properties:
                               moduleName: {description: The kernel module to load. Required unless rawArgs is set., type: string}
                               parameters:
-                                description: The kernel module's parameters, each as name=value.
+                                description: The kernel module's parameters, each as name=value. A dependency's is module.name=value.
                                 type: array
                                 items: {type: string}
                               dirName: {description: The folder of the image that holds lib/modules/<kernel>. Defaults to /opt., type: string, default: /opt}

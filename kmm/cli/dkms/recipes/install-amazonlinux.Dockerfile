@@ -1,4 +1,4 @@
-# The tools, and the kernel's headers. Add here any other package that the driver's build needs.
+# The tools, and the kernel's headers.
 # The base image is tied to one release of the repository, which may be older than the kernel.
 RUN set -e; \
     dnf install -y --releasever=latest --allowerasing "kernel-devel-uname-r = $KERNEL_FULL_VERSION" \

@@ -1,4 +1,4 @@
-# The tools, and the kernel's headers. Add here any other package that the driver's build needs.
+# The tools, and the kernel's headers.
 ARG DEBIAN_FRONTEND=noninteractive
 RUN set -e; \
     headers="linux-headers-$KERNEL_FULL_VERSION"; \

@@ -1,4 +1,4 @@
-# The tools, and the kernel's headers. Add here any other package that the driver's build needs.
+# The tools, and the kernel's headers.
 # A backported kernel was built with a newer compiler than the release's own, and asks for that.
 ARG DEBIAN_FRONTEND=noninteractive
 RUN set -e; \

@@ -1,2 +1,2 @@
 # The source is one archive, split over the Secrets in build.secrets.
-RUN mkdir /source && cat /run/secrets/*/source.tar.xz.part | tar -xJ -C /source
+RUN mkdir /top && cat /run/secrets/*/source.tar.xz.part | tar -xJ -C /top

@@ -1,0 +1,2 @@
+ARG EXTRA_PACKAGES
+RUN apt-get install -qy --no-install-recommends $EXTRA_PACKAGES

@@ -1,0 +1,2 @@
+ARG EXTRA_PACKAGES
+RUN dnf install -y --setopt=install_weak_deps=False $EXTRA_PACKAGES
