@@ -11,11 +11,12 @@ from kmm.worker import (
     modprobe,
     module_file,
     node_config,
+    oops,
     other_builds,
     parameters,
 )
 from kmm.worker.check.steps import check
-from kmm.worker.errors import WorkerError
+from kmm.worker.errors import Oopsed, WorkerError
 from kmm.worker.firmware import FirmwareFolder
 from kmm.worker.job import Job
 from kmm.worker.kernel import LoadedModule, module_name
@@ -33,6 +34,7 @@ def load(job: Job) -> Entry | None:
     """
     try:
         _check_kernel_release(job)
+        oops.fail_if_stuck(job)
         if earlier := _earlier_load(job):
             if earlier.entry != job.entry:
                 return earlier.entry
@@ -40,7 +42,8 @@ def load(job: Job) -> Entry | None:
                 return None
         _load(job)
     except (WorkerError, OSError) as error:
-        if job.key not in job.records.read().loads and (problem := in_tree.bring_back(job)):
+        has_no_driver = isinstance(error, Oopsed) or job.key not in job.records.read().loads
+        if has_no_driver and (problem := in_tree.bring_back(job)):
             raise WorkerError(f"{error}; {problem}") from error
         raise
     return None
@@ -49,6 +52,7 @@ def load(job: Job) -> Entry | None:
 def _load(job: Job) -> None:
     needs, firmware, in_the_way = check(job)
     in_tree.refuse_to_repeat_failure(job, in_the_way)
+    oops.mark_the_log(job, needs)
     try:
         in_tree.remove(job, in_the_way, needs.files)
         other_builds.remove(job, needs.files)
@@ -56,6 +60,7 @@ def _load(job: Job) -> None:
     except (WorkerError, OSError) as error:
         with job.records.edit() as records:
             _note_builds(job, records)
+        oops.fail_after_oops(job)
         undo_load(job)
         in_tree.remember_failure(job, error)
         raise
