@@ -39,7 +39,7 @@ validations:
 - expression: oldObject == null || object.spec.?rolloutStrategy.?type.orValue('') != 'Progressive' || oldObject.?spec.?spokeNamespace.orValue(object.spec.spokeNamespace) == object.spec.spokeNamespace
   message: 'spec.spokeNamespace: cannot change under Progressive, since that unloads the driver from all of a cluster''s nodes at once; to accept that, set rolloutStrategy.type to All'
 - expression: has(object.spec)
-  message: 'spec: is missing; add it'
+  message: 'spec.moduleSpec: is missing; add it'
 - expression: object.?spec.moduleSpec.?selector.optMap(self, size(self) <= 64).orValue(true)
   message: 'spec.moduleSpec.selector: is too long; keep it to 64 labels'
 - expression: object.?spec.moduleSpec.?tolerations.optMap(self, size(self) <= 128).orValue(true)
@@ -392,7 +392,7 @@ validations:
   message: 'spec.moduleSpec.repair.maxUnhealthy: is out of range; use a number from 1, without quotes, or 1% to 100%'
 - expression: object.?spec.moduleSpec.optMap(self, !has(self.repair) || self.?upgradePolicy.?strategy.orValue('') == 'Rolling' || self.?upgradePolicy.?strategy.orValue('') + self.?moduleLoader.?container.?version.orValue('')
     == '').orValue(true)
-  message: 'spec: has repair, which only a rollout does; set upgradePolicy.strategy to Rolling'
+  message: 'spec.moduleSpec: has repair, which only a rollout does; set upgradePolicy.strategy to Rolling'
 - expression: object.?spec.moduleSpec.?kernelUpdates.?holdReboots.optMap(self, self == '' || self.matches(r'^([0-9]{1,4}h)?([0-9]{1,5}m)?([0-9]{1,6}s)?$') && self.matches(r'[1-9]')).orValue(true)
   message: 'spec.moduleSpec.kernelUpdates.holdReboots: is no duration; write it like 72h or 1h30m'
 - expression: object.?spec.moduleSpec.?kernelUpdates.optMap(self, self.?prepare.orValue(false) || !self.?holdReboots.optMap(it, size(it) > 0).orValue(false)).orValue(true)

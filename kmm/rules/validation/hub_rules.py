@@ -37,7 +37,7 @@ def problems(fleet: ManagedClusterModule) -> list[str]:
 
 def under_module_spec(text: str) -> str:
     """Turn a Module's CEL expression or message into that of a ManagedClusterModule."""
-    moved = re.sub(r"\bspec(?=\.)", "spec.moduleSpec", text)
+    moved = re.sub(r"\bspec(?=[.:])", "spec.moduleSpec", text)
     return moved.replace("request.namespace", "object.spec.spokeNamespace")
 
 
