@@ -99,12 +99,10 @@ def _merge_patch(before: Node, after: Node, label_changes: dict[str, str | None]
 
 def with_assignment(node: Node, key: Key, assignment: Assignment | None) -> Node:
     """One that says nothing is not stored."""
-    if (
-        assignment
-        and assignment.revision == NOTHING
-        and not (assignment.upgrade or assignment.verdict)
-    ):
-        assignment = None
+    if assignment and assignment.revision == NOTHING:
+        keeps_work_off = assignment.startup_taint and assignment.startup_taint.has_returned
+        if not (assignment.upgrade or assignment.verdict or keeps_work_off):
+            assignment = None
     name = labels.node_assignment(*key)
     if assignment == assignment_of(node, key) and (
         assignment or name not in node.metadata.annotations

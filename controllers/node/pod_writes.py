@@ -113,6 +113,8 @@ class PodWrites(Struct, frozen=True):
         requests: list[Request]
         if step.mode is StopMode.CANCEL:
             requests = [*add_finalizer(PODS, pod, labels.WORKER_FINALIZER), Delete(PODS, pod)]
+        elif step.mode is StopMode.ABANDON:
+            requests = removal(pod, force=True)
         else:
             # The kubelet takes seconds to confirm an exit, and the next Pod needs the name.
             requests = removal(pod, force=step.finished and not pod.metadata.deleting)

@@ -38,7 +38,7 @@ class Kubelet:
         name, pod_name = pod["spec"]["nodeName"], pod["metadata"]["name"]
         node = self.world["nodes"][name]
         finished = pod.get("status", {}).get("phase") in ("Succeeded", "Failed")
-        if not is_up(node):
+        if not is_up(node) or pod["metadata"]["uid"] in self.world.machines[name].stuck:
             return
         if pod_name.startswith("job-"):
             # Only its DRA driver can take a device back.
@@ -78,7 +78,7 @@ class Kubelet:
             self.storage.patch("pods", pod["metadata"]["name"], {"status": status})
 
     def _fails(self, name, what):
-        broken = what in self.world.broken_images
+        broken = bool({what, f"{what} on {name}"} & self.world.broken_images)
         self.world.failed[name] = self.world.failed[name] - {what} | ({what} if broken else set())
         self.referee.has_run(name, what, failed=broken)
         return broken
@@ -150,8 +150,19 @@ class Kubelet:
         entry = json.loads(pod["metadata"]["annotations"][labels.WORKER_ENTRY])
         if entry["bootId"] != self.world["nodes"][name]["status"]["nodeInfo"]["bootID"]:
             return exited(int(action != "Reboot"))
+        hangs = action == "Load" and name in self.world.hanging_loads
+        if hangs or (
+            action == "Unload" and kernel_module_of(entry) == "gpu" and machine.has_oopsed
+        ):
+            machine.stuck.add(pod["metadata"]["uid"])
+        if hangs:
+            return {"phase": "Running"}
         if action == "Load":
-            return self._load(entry, name) | {"initContainerStatuses": extracted}
+            status = self._load(entry, name) | {"initContainerStatuses": extracted}
+            if status["phase"] == "Succeeded":
+                ended = status["containerStatuses"][0]["state"]["terminated"]
+                ended["finishedAt"] = self.storage.timestamp()
+            return status
         return self.take_out(entry, name, action)
 
     def _check(self, pod, name):

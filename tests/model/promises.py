@@ -124,6 +124,8 @@ def nobody_is_evicted_unasked(seen, name):
 
 @promise(1)
 def a_node_that_works_is_not_repaired(seen, name, step):
+    if any(each.startswith("check of") for each in seen.world.failed[name]):
+        return None
     return seen.nodes[name].is_steady and f"{name} gets a {step}, though it has served throughout"
 
 
@@ -238,8 +240,8 @@ def a_new_node_comes_to_serve(seen, name):
     # A plugin that is updated in place has no canary.
     if strategy_of(seen.spec) is None and world.revision_on(name)[1] in world.broken_images:
         return None
-    # A bad driver that will not unload can only go with a boot.
-    if name in world.busy_nodes:
+    # A bad driver that will not unload, or a load that hangs, can only go with a boot.
+    if name in world.busy_nodes or world.machines[name].stuck:
         return None
     return f"{name} has {world.revision_on(name)} and does not serve, though its group can"
 

@@ -56,6 +56,8 @@ class Machine:
     """The names of those that work."""
     plugin_stopped_at: datetime | None = None
     has_oopsed: bool = False
+    stuck: set = field(default_factory=set)
+    """By UID: the Pods that hang in the kernel, where no signal ends them."""
     user: str | None = None
     """The role of the plugin from which the node's job has got a device in this boot."""
     checked: tuple | None = None
@@ -85,11 +87,16 @@ class World:
         self.missing_images = set()
         self.digests = defaultdict(lambda: "sha256:1")
         self.broken_images = set()
-        """What fails on every node: a release, a plugin, "check of" or "fs on" a release."""
+        """What fails on every node: a release, a plugin, "check of" or "fs on" a release.
+
+        With " on " and a node's name after it, it fails only there.
+        """
         self.defects = {}
         """By release: its defect, and the kernel, architecture or instance type that shows it."""
         self.busy_nodes = set()
         """Something that no drain finds has the device open, so an unload fails."""
+        self.hanging_loads = set()
+        """The nodes on which a kernel module's init does not return."""
         self.unfit_nodes = set()
         """The check finds an obstacle on them."""
         self.dead_nodes = set()

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from informers.resource import Key
 from kmm import labels
 from kmm.api.rollout import Failure
-from kmm.rules.node.assignment import Assignment
+from kmm.rules.node.assignment import Assignment, Oops
 from kmm.rules.node.model import Dependency, ModuleOnNode, Rival
 from kmm.rules.rollout import assign as checks
 from kmm.rules.rollout.assign import CHECKS, assign
@@ -62,6 +62,12 @@ def moved_on_from(module, on_node):
     return replace(on_node, assignment=assignment)
 
 
+def oopsed(on_node):
+    oops = Oops(on_node.node.status.node_info.boot_id, "BUG")
+    upgrade = replace(on_node.upgrade, oops=oops)
+    return replace(on_node, assignment=replace(on_node.assignment, upgrade=upgrade))
+
+
 WITH_PLUGIN = rolling("old:1", spec={"dra": build.dra()})
 NEW_PLUGIN = {"dra": build.dra(image="plugin:2")}
 ELSEWHERE = {"selector": {"other": "nodes"}}
@@ -84,6 +90,13 @@ EDITS_7 = with_rollout(
 
 ASSIGNMENTS = {
     # the check that answers: {name: (the Module, the node, the image that it should run)}
+    checks.has_oopsed: {
+        "after an oops not even the selector takes anything from a node": (
+            trying(spec=ELSEWHERE, maxRemovals="100%"),
+            oopsed(serving(OLD, assignment=upgrading(reloading(1)))),
+            "new:1",
+        ),
+    },
     checks.is_not_selected: {
         "a node that the selector leaves out has nothing": (
             trying(spec=ELSEWHERE, maxRemovals="100%"),

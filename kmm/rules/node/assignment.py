@@ -96,7 +96,8 @@ class Restart(Value, frozen=True):
 
     plugin_pods: tuple[str, ...] = ()
     """By UID."""
-    kernel_module: bool = False
+    loaded_at: str | None = None
+    """The time of the load that is to be undone."""
     boot_id: str = ""
 
 
@@ -154,6 +155,8 @@ class Unhealthy(Value, frozen=True):
     own_fault: bool = False
     """Its revision works on its group, so no edit is to blame."""
     quarantined: bool = False
+    may_recover: bool = False
+    """It has since booted or been kept from serving, so a repair waits for another deadline."""
 
 
 class Repairs(Value, frozen=True):
@@ -216,6 +219,16 @@ class Assignment(Value, frozen=True):
             and isinstance(upgrade.phase, Draining)
             and same_revision(self.revision, upgrade.fallback)
         )
+
+    @property
+    def is_committed(self) -> bool:
+        """Its upgrade has taken something from it, and must be seen through."""
+        return self.upgrade is not None and not self.can_be_released
+
+    def oops_in(self, node: Node) -> Oops | None:
+        """Return the oops that the node's running kernel has had."""
+        oops = self.upgrade.oops if self.upgrade else None
+        return oops if oops and oops.boot_id == node.status.node_info.boot_id else None
 
     @property
     def retry_at(self) -> datetime | None:

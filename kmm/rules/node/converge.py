@@ -61,7 +61,8 @@ def converge(
     # What that means for its labels, which start and stop its plugin.
     service = plan_service(module, node, decision, wanted, loaded, leaving=leaving)
     label_plan = plan_labels(module, node, selection, wanted, loaded, service)
-    if postponed or (wanted and not loaded and kernel_state.lacks_record(node, module.key)):
+    is_looked_for = wanted and not loaded and kernel_state.lacks_record(node, module.key)
+    if postponed or is_looked_for:
         label_plan = LabelPlan({})
 
     # And for its Pods.
@@ -93,7 +94,8 @@ def converge(
     devices = node.devices.shortfall if service.plugin_wanted else ""
     serves = (running or (settled and service.ready)) and not devices
     check_steps, check = plan_startup_check(module, node, serves=serves)
-    is_staying = assignment and not (selection.taints or selection.held or leaving)
+    # A node whose record is lost serves on, whatever becomes of the loader that looks for its load.
+    is_staying = assignment and not (selection.taints or selection.held or leaving or is_looked_for)
     fault = health.fault_of(node, work.reason, plugin_wait, devices, check) if is_staying else ""
     return NodePlan(
         reason=reason,

@@ -20,19 +20,23 @@ from kmm.rules.node.health_check import Check, CheckState
 from kmm.rules.node.model import Decision, ModuleOnNode, NodePlan
 from kmm.rules.states import Reason, State
 
+_NOT_LOADED = (State.LOAD_FAILED, State.LOADING, State.CANCELLING)
+
 
 def fault_of(
     node: ModuleOnNode, work: Reason | None, plugin: Reason | None, devices: str, check: Check
 ) -> str:
     """`work` and `plugin` say why the worker and the plugin are waited for, if they are."""
-    if node.node.up_since is None or (node.upgrade and not node.upgrade.repair):
+    if node.node.up_since is None or node.missing or (node.upgrade and not node.upgrade.repair):
         return ""
     match work or plugin:
         case Reason(State.LOAD_FAILED, cause):
             return f"its kernel module does not load: {cause}"
         case Reason(State.PLUGIN_FAILED, cause):
             return f"its plugin fails: {cause}"
-        case Reason(State.STARTING_PLUGIN, wait):
+        case Reason(State.LOADING):
+            return "its loader has not finished"
+        case Reason(State.STARTING_PLUGIN | State.CANCELLING, wait):
             return wait
         case None:
             return devices or (check.message if check.state is CheckState.FAILED else "")
@@ -55,7 +59,7 @@ def describe(decision: Decision, reason: Reason, fault: str, check: Check) -> Re
         return None
     if check.state is CheckState.FAILED:
         return Reason(State.CHECK_FAILED, check.message)
-    if fault and unhealthy:
+    if fault and unhealthy and reason.state not in _NOT_LOADED:
         return Reason(State.PLUGIN_FAILED, fault)
     if not reason.state.settled:
         return None
@@ -67,12 +71,18 @@ def describe(decision: Decision, reason: Reason, fault: str, check: Check) -> Re
 class Vitals(NamedTuple):
     """A node's health over time. It is only a memo, so that a node on its way up costs no write."""
 
+    boot_id: str = ""
+    attempt: str = ""
     served_with: RevisionId | None = None
     own_fault: bool | None = None
-    """Whether its revision was known to work when it stopped being healthy. None while it is."""
+    """Whether it has stopped being healthy under a revision that works. None while it is."""
     faulty_since: datetime | None = None
     healthy_since: datetime | None = None
     """Only kept while a fault might return."""
+    works_elsewhere: bool = False
+    """Its revision has passed on its group."""
+    is_excused: bool = False
+    """It has just booted or is kept from serving, so what was wrong before may be over."""
 
 
 def observe(
@@ -81,21 +91,41 @@ def observe(
     assignment = plan.decision.assignment
     if assignment is None or assignment.upgrade:
         return Vitals()
+    vitals = Vitals(node.node.status.node_info.boot_id, module.attempt)
     if plan.healthy:
         # In a crash loop a plugin is ready for a moment at each start.
         crashes = before.faulty_since and any(map(pods.failure_message, node.plugins))
-        since = (before.healthy_since or now) if crashes or assignment.unhealthy else None
-        served_with = plan.revision.id if plan.running else None
-        return Vitals(served_with, None, before.faulty_since if crashes else None, since)
+        return vitals._replace(
+            served_with=plan.revision.id if plan.running else None,
+            faulty_since=before.faulty_since if crashes else None,
+            healthy_since=(before.healthy_since or now)
+            if crashes or assignment.unhealthy
+            else None,
+        )
+
+    is_kept_off = plan.decision.selection.taints or node.missing or node.node.up_since is None
+    is_excused = bool(is_kept_off) or before.boot_id not in ("", vitals.boot_id)
     has_recovered = before.healthy_since and now >= _recovered_at(module, before.healthy_since)
-    is_excused = plan.decision.selection.taints or node.node.up_since is None
     since = None if has_recovered or is_excused else before.faulty_since
+    is_edited = before.attempt != module.attempt
+    was_broken = since and (before.own_fault or (is_edited and before.works_elsewhere))
     # The nodes of an edit without a canary stop together, and the first to return proves it.
-    may_be_own = before.own_fault is None or before.served_with == plan.revision.id
-    is_proven = may_be_own and module.ledger.has_passed(group_of(node.node), plan.revision)
-    is_untouched = bool(plan.fault) and plan.state is State.WAITING_FOR_REBOOT
-    is_own = before.own_fault or is_proven or is_untouched
-    return Vitals(before.served_with, is_own, since or (now if plan.fault else None))
+    has_stopped_for_an_edit = (
+        before.own_fault is False and before.served_with != plan.revision.id and not is_excused
+    )
+    works_elsewhere = module.ledger.has_passed(group_of(node.node), plan.revision)
+    is_untouched = plan.fault and plan.state is State.WAITING_FOR_REBOOT
+    if is_edited and not before.own_fault:
+        since = None  # A correction gets its own deadline.
+    return vitals._replace(
+        served_with=before.served_with,
+        own_fault=bool(
+            was_broken or is_untouched or (works_elsewhere and not has_stopped_for_an_edit)
+        ),
+        faulty_since=since or (now if plan.fault else None),
+        works_elsewhere=works_elsewhere,
+        is_excused=is_excused,
+    )
 
 
 def record(
@@ -106,13 +136,17 @@ def record(
     if assignment is None or assignment.upgrade:
         return assignment, None
     unhealthy = assignment.unhealthy
+    if unhealthy and vitals.is_excused and module.spec.repair:
+        unhealthy = replace(unhealthy, may_recover=True)
     if unhealthy and vitals.healthy_since:
         due = _recovered_at(module, vitals.healthy_since)
         unhealthy = unhealthy if now < due else None
-    elif unhealthy is None and plan.fault and vitals.faulty_since:
+    elif plan.fault and vitals.faulty_since:
         due = vitals.faulty_since + timedelta(seconds=module.policy.progress_deadline_seconds)
+        if now >= due and unhealthy:
+            unhealthy = replace(unhealthy, may_recover=False)
         # An image that has never loaded is no problem of the node's, for others to act on.
-        if now >= due and (vitals.own_fault or plan.state is not State.LOAD_FAILED):
+        elif now >= due and (vitals.own_fault or plan.state not in _NOT_LOADED):
             unhealthy = Unhealthy(vitals.faulty_since, module.attempt, bool(vitals.own_fault))
     is_retried = labels.REPAIR_RETRY in node.node.metadata.annotations
     if unhealthy or assignment.unhealthy or is_retried:

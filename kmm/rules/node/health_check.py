@@ -52,7 +52,7 @@ def plan_startup_check(
 
 def _startup_name(module: ResolvedModule, node: ModuleOnNode) -> str:
     check, assignment = module.policy.health_check, node.assignment
-    if not (check and assignment) or assignment.upgrade or assignment.revision.is_empty:
+    if not (check and assignment) or assignment.is_committed or assignment.revision.is_empty:
         return ""
     name, boot = node.node.metadata.name, node.node.status.node_info.boot_id
     identity = (name, module.key, boot, assignment.revision, check)

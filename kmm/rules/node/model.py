@@ -152,6 +152,8 @@ class StopMode(Enum):
     """Its result is recorded, or does not count."""
     CANCEL = auto()
     """Stop it, but keep the Pod until we have seen how it ended."""
+    ABANDON = auto()
+    """Wait no longer for it to stop. It may hang in the kernel, and the node is to reboot."""
     RETRY = auto()
     """Delete it after a pause, since the kubelet rejected it and may do so again."""
     RECHECK = auto()

@@ -7,6 +7,7 @@ from datetime import datetime, timedelta
 
 from msgspec.structs import replace
 
+from kmm.api.nmc import Entry
 from kmm.api.rollout import RepairStep
 from kmm.rules.module.resolved import ResolvedModule
 from kmm.rules.node.assignment import Assignment, Repairs, Restart
@@ -36,12 +37,14 @@ def has_given_up(module: ResolvedModule, node: ModuleOnNode) -> bool:
     return bool(has_tried) and next_step(module, node) is None
 
 
-def restart_for(step: RepairStep, boot_id: str, plugin_pods: tuple[str, ...]) -> Restart:
+def restart_for(
+    step: RepairStep, boot_id: str, plugin_pods: tuple[str, ...], loaded: Entry | None
+) -> Restart:
     match step:
         case "RestartPlugin":
             return Restart(plugin_pods=plugin_pods)
         case "Reload":
-            return Restart(kernel_module=True)
+            return Restart(loaded_at=loaded.last_transition_time if loaded else None)
         case "Reboot":
             return Restart(boot_id=boot_id)
 

@@ -73,9 +73,8 @@ def plan_transition(
     node: ModuleOnNode, loaded: Entry | None, wanted: Entry | None, *, successor_can_load: bool
 ) -> Transition:
     """`successor_can_load`: the wanted image is on the node, and no taint bars its loader."""
-    oops = node.upgrade.oops if node.upgrade else None
     boot_id = node.node.status.node_info.boot_id
-    if oops and oops.boot_id == boot_id:
+    if oops := node.assignment and node.assignment.oops_in(node.node):
         return AwaitReboot(Reason(State.NEEDS_REBOOT, f"an unload could hang after {oops.quote}"))
     if boot_id and node.assignment and node.assignment.restart.boot_id == boot_id:
         pressure = node_pressure(node.node)
@@ -109,6 +108,6 @@ def _why_unload(
         return Cause.DEPENDENCY_UNLOADED
     if successor_can_load and not same_driver(loaded, wanted):
         return Cause.REPLACED
-    if node.assignment and node.assignment.restart.kernel_module:
+    if node.assignment and node.assignment.restart.loaded_at == loaded.last_transition_time:
         return Cause.REPAIR
     return None

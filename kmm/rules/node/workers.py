@@ -179,6 +179,9 @@ def _supervise(
         if message := pods.failure_message(pod):
             return PodPlan(steps, Reason(FAILING[worker.action], message))
         return PodPlan(steps, node_down(node.node) or _working(worker.action, worker.entry))
+    if job and job.action == "Reboot" != worker.action and pod.metadata.deleting:
+        abandon = StopPod(pod, StopMode.ABANDON, "it does not stop, and the reboot will end it")
+        return PodPlan((abandon,), _working("Reboot", job.entry))
     steps = stop(pod, StopMode.CANCEL, "it no longer does what the node needs")
     cancelling = Reason(State.CANCELLING, f"its {worker.action.lower()}er is stopping")
     return PodPlan(steps, node_down(node.node) or cancelling)

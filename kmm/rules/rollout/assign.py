@@ -11,7 +11,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from kmm import labels
-from kmm.rules import pods
+from kmm.rules import pods, taints
 from kmm.rules.module.ledger import Group, group_of
 from kmm.rules.module.resolved import ResolvedModule
 from kmm.rules.module.revisions import NOTHING, NodeRevision, same_driver, same_revision
@@ -51,6 +51,11 @@ class Case(Struct, frozen=True):
         if same_revision(own.revision, revision) and own.origin is not Origin.ADOPTED:
             return Decision(replace(own, revision=revision))
         return Decision(replace(own, revision=revision, origin=origin, tried=""))
+
+
+def has_oopsed(case: Case) -> Decision | None:
+    """Whatever becomes of the Module or the node, an unload could hang until the next boot."""
+    return case.keep() if case.own and case.own.oops_in(case.node.node) else None
 
 
 def is_not_selected(case: Case) -> Decision | None:
@@ -230,6 +235,7 @@ def waits_for_its_turn(case: Case) -> Decision | None:
 
 
 CHECKS: tuple[Callable[[Case], Decision | None], ...] = (
+    has_oopsed,
     is_not_selected,
     is_frozen_or_held,
     is_kept_off_by_a_taint,
@@ -262,7 +268,7 @@ def assign(module: ResolvedModule, node: ModuleOnNode) -> Decision:
 
 def _gather(module: ResolvedModule, node: ModuleOnNode) -> Case:
     own = adopt(module, node)
-    upgrade = own.upgrade if own and module.rolling else None
+    upgrade = own.upgrade if own and (module.rolling or own.oops_in(node.node)) else None
     revisions = (own.revision if own else NOTHING, upgrade.goal if upgrade else NOTHING)
     has_new_kernel = any(
         r.config and r.config.kernel_version != node.node.kernel for r in revisions
@@ -297,7 +303,7 @@ def _kept_current(case: Case, assignment: Assignment) -> Assignment:
         assignment = replace(assignment, startup_taint=_startup_taint(case, assignment))
     if (was := assignment.unhealthy) and not was.own_fault and was.attempt != module.attempt:
         assignment = replace(assignment, unhealthy=None)  # A correction gets its own deadline.
-    if case.selection.held:
+    if case.selection.held or not case.selection.selected:
         return assignment
     tolerations = module.spec.pod_tolerations
     return replace(assignment, selector_hash=module.selector_hash, tolerations=tolerations)
@@ -308,7 +314,10 @@ def _startup_taint(case: Case, assignment: Assignment) -> StartupTaint | None:
     known = assignment.startup_taint
     if known is None or known.key != key:
         return StartupTaint(key, boot_id) if key else None
-    return known if known.boot_id == boot_id else StartupTaint(key, boot_id, has_returned=True)
+    # A boot under an upgrade's taint is noted when that is lifted, so that one follows the other.
+    if known.boot_id == boot_id or taints.upgraded_by(case.node.node):
+        return known
+    return StartupTaint(key, boot_id, has_returned=True)
 
 
 def _resource_names(case: Case, assignment: Assignment) -> tuple[str, ...]:

@@ -52,6 +52,14 @@ class ExtendedResources:
         candidates = self.in_doubt() if was_found else []
         return candidates if len(candidates) == 1 else []
 
+    def before_renaming(self) -> Sequence[str]:
+        """Those under which an earlier plugin may still offer what the spec's has renamed."""
+        if self.assignment and self.assignment.resource_names:
+            return self.assignment.resource_names
+        vendors = tuple(name.partition("/")[0] + "/" for name in self.module.resource_names)
+        offered = (name for name in self.in_doubt() if name in self.node.extended_resources)
+        return [name for name in offered if name.startswith(vendors)] or self.module.resource_names
+
     def new(self) -> tuple[str, ...]:
         """Those that the node has begun to offer since the device plugin started there.
 

@@ -25,7 +25,6 @@ from kmm.rules.node.assignment import (
     Passed,
     Purpose,
     Reloading,
-    Restart,
     Verdict,
     Verifying,
 )
@@ -293,7 +292,7 @@ def _moved(
     if upgrade.repair is None:
         origin = Origin.UPGRADE if upgrade.purpose is Purpose.UPGRADE else Origin.ROLLBACK
         return replace(assignment, revision=upgrade.goal, origin=origin, tried="")
-    restart = repair.restart_for(upgrade.repair, node.boot_id, node.plugin_pods)
+    restart = repair.restart_for(upgrade.repair, node.boot_id, node.plugin_pods, node.plan.loaded)
     attempted = repair.with_attempt(assignment, upgrade.repair, now)
     return replace(attempted, upgrade=replace(upgrade, restart=restart))
 
@@ -329,8 +328,6 @@ def _verify(
 ) -> Advance:
     lacks = node.unobserved or judge.shortfall(upgrade, node)
     upgrade = replace(upgrade, phase=_next_phase(phase, node, lacks, now))
-    if upgrade.restart.kernel_module and node.plan.loaded is None:
-        upgrade = replace(upgrade, restart=Restart())
     assignment, why = replace(assignment, upgrade=upgrade), lacks or node.check.message
     if node.unobserved:
         return Advance(assignment, why)
@@ -374,6 +371,11 @@ def _conclude(
     why = "" if is_as_before or isinstance(verdict, Passed) else verdict.message
     if isinstance(verdict, Passed) and node.plan.healthy:
         assignment = replace(assignment, unhealthy=None)
+    if is_as_before and assignment.startup_taint and not upgrade.purpose.goes_back:
+        # It has shown in this boot all that the startup taint would wait for.
+        noted = replace(assignment.startup_taint, boot_id=node.boot_id, has_returned=False)
+        is_new_boot = assignment.startup_taint.boot_id != node.boot_id
+        assignment = replace(assignment, startup_taint=noted) if is_new_boot else assignment
     if upgrade.repair:  # It says nothing of the revision, and has no way back.
         return Advance(replace(assignment, upgrade=None), why)
     if upgrade.purpose is Purpose.ROLLBACK:

@@ -25,6 +25,7 @@ from kmm.rules.rollout.pull_ahead import pull_ahead
 from kmm.rules.rollout.rivalry import Rivalry
 from kmm.rules.rollout.turns import reboots
 from kmm.rules.rollout.users import Workload, users_of
+from kmm.rules.states import State
 
 
 @dataclass(frozen=True, slots=True)
@@ -114,9 +115,12 @@ class NodeSnapshot:
         own, resolved = assignment_of(self.node, module), self.resolve(module)
         plugin = (own and own.revision.id.plugin) or resolved.revision_id.plugin
         # What a plugin of the other kind has left behind are the same devices over again.
-        return (
-            self.dra_drivers(module) if plugin and plugin.role == "dra" else resolved.resource_names
-        )
+        if plugin and plugin.role == "dra":
+            return self.dra_drivers(module)
+        named = resolved.resource_names
+        if own and plugin != resolved.revision_id.plugin and not self.count(named).offered:
+            return self.resources(module).before_renaming()
+        return named
 
     @lazy
     def traces(self) -> set[Key]:
@@ -204,8 +208,7 @@ class NodeSnapshot:
                 module, self.workloads, drivers, resources.ours(), resources.not_ours()
             )
             # After a boot, a Pod may wait for the very driver that a failed upgrade must restore.
-            is_half_way = own and own.upgrade and not own.can_be_released
-            spares = is_half_way and module.drain != "Evict"
+            spares = own and own.is_committed and module.drain != "Evict"
             self._users[key] = tuple(each for each in found if each.running or not spares)
         return self._users.get(key, ())
 
@@ -269,7 +272,9 @@ class NodeSnapshot:
                 elif plan.awaits_dependency or (plan.eligible and not plan.state.settled):
                     yield Dependency(label, other, loaded=False)
                 continue
-            stays = plan.loaded is not None and not plan.leaving
+            # After an oops it goes with a reboot, and unloading what stands on it could hang too.
+            is_unloaded = plan.leaving and plan.state is not State.NEEDS_REBOOT
+            stays = plan.loaded is not None and not is_unloaded
             version = (plan.loaded if stays and plan.loaded else plan.wanted).version
             if kind == "version-ready" and version != value:
                 continue

@@ -11,13 +11,13 @@ from kmm.rules.rollout.snapshot import NodeSnapshot
 
 
 def returning(snapshot: NodeSnapshot, before: Node, after: Node) -> dict[str, Key]:
-    """Return the startup taints to set, since the assignments note another boot, by whose it is.
-
-    An upgrade's own taint keeps work off meanwhile, and it checks the node itself.
-    """
+    """Return the startup taints to set, since the assignments note another boot, by whose it is."""
     had, has = _noted(before), _noted(after)
     booted = [key for key in has if has[key].has_returned and has[key] != had.get(key)]
-    if not booted or taints.upgraded_by(after):
+    if taints.upgraded_by(before):
+        # The boot was some time ago, and the upgrade taint has kept work off since.
+        booted = [key for key in booted if not _needs_no_more_proof(snapshot, key)]
+    if not booted:
         return {}
     # The taint must not keep out a Module that this or another startup taint waits for.
     awaited = list(has)
@@ -26,6 +26,10 @@ def returning(snapshot: NodeSnapshot, before: Node, after: Node) -> dict[str, Ke
         awaited.extend(needed.difference(awaited))
     specs = [snapshot.resolve(key).spec for key in awaited]
     return {has[k].key: k for k in booted if all(_tolerates(spec, has[k].key) for spec in specs)}
+
+
+def _needs_no_more_proof(snapshot: NodeSnapshot, key: Key) -> bool:
+    return _serves(snapshot, key) and snapshot.resolve(key).policy.health_check is None
 
 
 def abandoned(before: Node, after: Node) -> set[str]:
@@ -61,4 +65,6 @@ def served(snapshot: NodeSnapshot, modules: Iterable[Key]) -> dict[str, list[Key
 def _serves(snapshot: NodeSnapshot, key: Key) -> bool:
     """A new node that waits to be a canary runs nothing, and is healthy in that."""
     plan, spec = snapshot.plan(key), snapshot.resolve(key).current(snapshot.node)
-    return plan.healthy and (not plan.revision.is_empty or spec.is_empty)
+    assignment = plan.decision.assignment
+    is_on_trial = assignment is not None and assignment.is_committed
+    return plan.healthy and not is_on_trial and (not plan.revision.is_empty or spec.is_empty)

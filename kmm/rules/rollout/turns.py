@@ -133,7 +133,7 @@ def _with_repair(
 ) -> Turn | None:
     """Another revision may well be the cure, so a turn that could bring one goes first."""
     unhealthy, rollout = assignment.unhealthy, module.rollout
-    if not (unhealthy and unhealthy.own_fault) or node.missing:
+    if not (unhealthy and unhealthy.own_fault) or unhealthy.may_recover or node.missing:
         return turn
     step = repair.next_step(module, replace(node, assignment=assignment))
     was_in_vain = isinstance(assignment.verdict, NoVerdict) and not assignment.verdict.yielded
