@@ -135,7 +135,7 @@ class NodeWatches:
         """Devices that appear for the first time change no plan. An upgrade polls for its own."""
         spec = next(each.spec for each in (new, old) if each)
         node = self._caches.nodes.get(Key("", spec.node_name))
-        changed = not (old and new) or len(old.spec.devices) != len(new.spec.devices)
+        changed = not (old and new) or len(old.spec.devices or ()) != len(new.spec.devices or ())
         if node and changed and not taints.upgraded_by(node):
             has_had_more = any(each.best_devices for each in assignments(node).values())
             if has_had_more or self._caches.devices.has_dropped(spec.node_name):

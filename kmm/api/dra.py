@@ -98,7 +98,8 @@ class SliceSpec(Value, frozen=True):
     driver: str
     pool: Pool
     node_name: str = ""
-    devices: tuple[Device, ...] = ()
+    devices: tuple[Device, ...] | None = None
+    """The API server writes null for a slice that has none."""
 
 
 class ResourceSlice(Value, frozen=True):
@@ -111,7 +112,7 @@ def published(slices: Iterable[ResourceSlice]) -> list[Device]:
     specs = sorted((each.spec for each in slices), key=lambda spec: spec.pool.generation)
     newest = {spec.pool.name: spec.pool.generation for spec in specs}
     current = (spec for spec in specs if spec.pool.generation == newest[spec.pool.name])
-    return [device for spec in current for device in spec.devices]
+    return [device for spec in current for device in spec.devices or ()]
 
 
 DEVICE_CLASSES = Resource(_GROUP, _VERSIONS, "DeviceClass", "deviceclasses", DeviceClass)

@@ -61,7 +61,7 @@ class DevicePublisher:
             self._drop_slices(registered)
             for driver, count in devices.items():
                 published = self._slices.get(driver)
-                if not published or len(published.slice.spec.devices) != count:
+                if not published or len(published.slice.spec.devices or ()) != count:
                     self._write_slice(driver, count)
         if resources != self._resources:
             amounts = {name: str(count) for name, count in resources.items()}
