@@ -7,7 +7,7 @@ from controllers.helpers.status import set_status
 from controllers.module import revisions
 from informers.writes import Action, Delete, Event, Write, add_finalizer, remove_finalizers
 from kmm import labels
-from kmm.api.module import MODULES, Condition, Counts, Module
+from kmm.api.module import MODULES, Condition, Counts, Module, NodeFaults
 from kmm.api.revision import REVISIONS, Revision
 from kmm.rules.kernel_updates.overview import with_condition
 from kmm.rules.module.conditions import Problem, conditions, without_build_output
@@ -27,6 +27,7 @@ class Findings:
     rebuild_generation: int | None
     coming_kernels: Sequence[Problem] = ()
     own_faults: Set[str] = frozenset()
+    node_faults: NodeFaults | None = None
 
 
 def plan_admission(
@@ -66,6 +67,7 @@ def plan_status(module: ResolvedModule, found: Findings, now: str) -> Iterator[W
             None if old.module_loader == Counts() else old.module_loader,
             found.counts if has_counts else None,
         ),
+        "nodeFaults": (old.node_faults, found.node_faults),
         "imageRebuildTriggerGeneration": (
             old.image_rebuild_trigger_generation,
             found.rebuild_generation,

@@ -158,8 +158,7 @@ class ModuleReconciler:
             nodes = {reason: set(names) for reason, names in summary.reasons.items()}
             traits = (Trait.ELIGIBLE, Trait.WANTED, Trait.AVAILABLE)
             counts = Counts(*map(summary.traits.count, traits))
-            faulty = summary.traits.get(Trait.FAULTY, ())
-            own_faults = {name for name in faulty if summary.results[name].has_own_fault}
+            faults = summary.own_faults(), summary.node_faults()
             notes = mixed_digests(summary.digests)
             unvisited = Trait.UNVISITED in summary.traits
         states = {reason.state for reason in nodes}
@@ -170,7 +169,7 @@ class ModuleReconciler:
                 inherited = stored_write_failures(stored.status.conditions)
         mic = self._caches.mics.get(module.key)
         rebuilt = (mic.status if mic else stored.status).image_rebuild_trigger_generation
-        found = Findings(nodes, counts, problems + inherited + notes, rebuilt, kernels, own_faults)
+        found = Findings(nodes, counts, problems + inherited + notes, rebuilt, kernels, *faults)
         return found, bool(inherited)
 
     def _may_yet_rediscover(self, *, waiting: bool, unvisited: bool) -> bool:

@@ -129,6 +129,15 @@ class Counts(Value, frozen=True):
     """Nodes that have it."""
 
 
+class NodeFaults(Value, frozen=True, omit_defaults=False):
+    faulty_number: int
+    """Nodes that have broken under a revision that works elsewhere."""
+    failed_number: int
+    """Those of them that make the Module Degraded. The others may yet recover by themselves."""
+    healthy_number: int
+    """Nodes that are healthy with the spec."""
+
+
 class Condition(Value, frozen=True):
     type: str
     """Ready, Progressing, Degraded, Reconciling or Stalled."""
@@ -163,6 +172,8 @@ class ModuleStatus(Value, frozen=True):
     """The removal that maxRemovals holds back."""
     resource_names: tuple[str, ...] = ()
     """The extended resources that nodes began to offer when the device plugin started."""
+    node_faults: NodeFaults | None = None
+    """Unset unless a node has a fault that is no edit's doing."""
 
 
 class Module(Value, frozen=True):

@@ -13,6 +13,7 @@ from kmm import labels
 from kmm.api.module import MODULES
 from kmm.api.ocm import FeedbackRule, JsonPath, ManifestConfig, ManifestWork
 from kmm.rules.hub.states import ClusterFinding, ClusterState
+from kmm.rules.module.conditions import UP_TO_DATE
 
 _PARTS = ("moduleLoader", "devicePlugin", "dra")
 _COUNTS = [
@@ -24,11 +25,13 @@ _PROGRESS = [
     "observedGeneration",
     *(f"rollout.{field}" for field in ("observedGeneration", "attempt", "canaryPassed")),
     *(f"rollout.failure.{field}" for field in ("node", "message")),
+    *(f"nodeFaults.{count}" for count in ("faultyNumber", "failedNumber", "healthyNumber")),
 ]
 _CONDITIONS = {
     "Ready": ("status", "message"),
     "Progressing": ("reason",),
     "Degraded": ("status", "reason", "message"),
+    "Reconciling": ("reason",),
 }
 
 
@@ -93,7 +96,26 @@ class Report:
 
     @property
     def serves_nodes(self) -> bool:
-        return bool(self.nodes and self.nodes[0])
+        return bool(self.nodes and self.nodes[0]) and not self.has_only_faulty_nodes
+
+    @property
+    def faulty_nodes(self) -> int:
+        """How many nodes have a fault that the spoke blames on no edit."""
+        return int(self.values.get("nodeFaults.faultyNumber", 0))
+
+    @property
+    def failed_nodes(self) -> int:
+        """How many of those are beyond hope of recovering by themselves."""
+        return int(self.values.get("nodeFaults.failedNumber", 0))
+
+    @property
+    def has_only_faulty_nodes(self) -> bool:
+        """A plugin that offers no devices is available all the same, so the counts cannot tell."""
+        return self.values.get("nodeFaults.healthyNumber") == 0
+
+    @property
+    def is_ready(self) -> bool:
+        return self.values.get("Ready.status") == "True"
 
     @property
     def healthy(self) -> bool:
@@ -105,7 +127,7 @@ class Report:
         # A node that no image serves would otherwise keep its cluster from ever finishing.
         # Progressing gives a failure as its reason only when nothing waits, not even for a resume.
         settled = self.values.get("Progressing.reason") == ClusterState.NO_KERNEL_MAPPING
-        return self.values.get("Ready.status") == "True" or settled
+        return self.is_ready or settled or self._holds_the_edit == UP_TO_DATE.reason
 
     @property
     def upgraded_a_node(self) -> bool:
@@ -131,16 +153,27 @@ class Report:
                 f"{values.get('rollout.failure.node', '')}: {values['rollout.failure.message']}"
             )
             return ClusterFinding(ClusterState.ROLLOUT_FAILED, message.removeprefix(": "))
-        if values.get("Degraded.status") != "True":
+        if values.get("Degraded.status") != "True" or self.unhealthy_nodes:
             return None
         reason, message = values.get("Degraded.reason", ""), values.get("Degraded.message", "")
         if self._only_lacks_mappings:
             return ClusterFinding(ClusterState.NO_KERNEL_MAPPING, message)
         if reason == "RolloutFailed" and "rollout.attempt" in values:
             return None  # The condition trails the rollout's status, which has started afresh.
-        return ClusterFinding(
-            ClusterState.DEGRADED, f"{reason}: {message.removeprefix(f'{reason}: ')}"
-        )
+        if reason == ClusterState.NEEDS_REBOOT:
+            return ClusterFinding(ClusterState.NEEDS_REBOOT, message.removeprefix(f"{reason}: "))
+        return ClusterFinding(ClusterState.DEGRADED, self._degradation)
+
+    @property
+    def unhealthy_nodes(self) -> ClusterFinding | None:
+        """Set if the Module is Degraded only by faults that are no edit's doing.
+
+        A spoke lists those last, so any other failure would be the reason of Reconciling too.
+        """
+        is_degraded = self.values.get("Degraded.status") == "True"
+        if is_degraded and self._holds_the_edit not in (None, self.values.get("Degraded.reason")):
+            return ClusterFinding(ClusterState.NODES_UNHEALTHY, self._degradation)
+        return None
 
     @property
     def progress(self) -> str:
@@ -152,6 +185,16 @@ class Report:
         return (
             "{} of {} nodes have it".format(*self.nodes) if self.nodes else "no KMM reports on it"
         )
+
+    @property
+    def _holds_the_edit(self) -> str | None:
+        """The first failure or wait, leaving out the nodes' own faults. None if it is not told."""
+        return self.values.get("Reconciling.reason")
+
+    @property
+    def _degradation(self) -> str:
+        reason = self.values.get("Degraded.reason", "")
+        return f"{reason}: {self.values.get('Degraded.message', '').removeprefix(f'{reason}: ')}"
 
     @property
     def _only_lacks_mappings(self) -> bool:

@@ -95,14 +95,21 @@ def _of_module(context: Context, gate: Gate, standing: Standing) -> Iterator[Clu
         yield failure
     if report.refusal and unchanged:
         return
+    if report.unhealthy_nodes:
+        yield report.unhealthy_nodes
     if turn and turn.is_open:
         yield (
             _progress_of(turn, standing)
             if unchanged
             else ClusterFinding(ClusterState.UPGRADING, _UNWRITTEN)
         )
-    elif not (unchanged and report.healthy):
+    elif not (unchanged and report.healthy) or _may_have_unhealthy_nodes(report):
         yield ClusterFinding(ClusterState.APPLYING, report.progress if unchanged else _UNWRITTEN)
+
+
+def _may_have_unhealthy_nodes(report: Report) -> bool:
+    """A node that has lost its devices has until its deadline, and is not ready meanwhile."""
+    return report.faulty_nodes > 0 and not (report.is_ready or report.failed_nodes)
 
 
 def _reported_failure(

@@ -185,5 +185,6 @@ def _begin_turn(context: Context, standing: Standing, loss_accepted: bool) -> St
         started_at=context.now,
         must_keep_nodes=(standing.report.selects_nodes or emptied) and not loss_accepted,
         loss_accepted=loss_accepted,
+        faulty_before=standing.report.faulty_nodes,
     )
     return replace(standing, kept=ClusterAssignment(upgraded, turn, context.retry))

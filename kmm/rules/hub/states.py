@@ -11,6 +11,7 @@ class ClusterState(StrEnum):
     DEADLINE_EXCEEDED = "ProgressDeadlineExceeded"
     NO_NODES_LEFT = "NoNodesLeft"
     REMOVAL_HELD = "RemovalHeld"
+    NEEDS_REBOOT = "NeedsReboot"
     APPLY_FAILED = "ApplyFailed"
     DEGRADED = "ClusterDegraded"
     IMAGE_FAILED = "ImageFailed"
@@ -29,6 +30,9 @@ class ClusterState(StrEnum):
     NO_CLAIM = "NoKernelClaim"
     CLAIM_FULL = "KernelClaimFull"
 
+    NODES_UNHEALTHY = "NodesUnhealthy"
+    """A failure that is no edit's doing. It comes late, so that it hides no cluster's progress."""
+
     READY = "Ready"
     ARCHITECTURE_ASSUMED = "ArchitectureAssumed"
 
@@ -38,7 +42,7 @@ class ClusterState(StrEnum):
 
     @property
     def failed(self) -> bool:
-        return self.rank < ClusterState.UPGRADING.rank
+        return self.rank < ClusterState.UPGRADING.rank or self is ClusterState.NODES_UNHEALTHY
 
     @property
     def progressing(self) -> bool:

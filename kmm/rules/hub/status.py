@@ -29,6 +29,7 @@ _NEEDS_A_PERSON = (
     ClusterState.DEADLINE_EXCEEDED,
     ClusterState.NO_NODES_LEFT,
     ClusterState.REMOVAL_HELD,
+    ClusterState.NEEDS_REBOOT,
     ClusterState.NO_CANARY,
     ClusterState.UNKNOWN_ARCHITECTURE,
 )
@@ -112,6 +113,7 @@ def plan_status(fleet: ManagedClusterModule, status: FleetStatus) -> list[Write]
 
 def _for_kstatus(problems: Sequence[Problem]) -> dict[str, tuple[bool, Sequence[Problem]]]:
     """Helm and Flux keep waiting while Reconciling is true, and give up on Stalled."""
+    problems = [each for each in problems if each.reason != ClusterState.NODES_UNHEALTHY]
     final = [each for each in problems if each.reason in _NEEDS_A_PERSON][:1]
     return {
         "Reconciling": (bool(problems) and not final, problems[:1] or [UP_TO_DATE]),

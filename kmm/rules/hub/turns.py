@@ -27,6 +27,8 @@ class ClusterTurn(Value, frozen=True):
     """The cluster had nodes. A Module with none is Ready too, as after a mistyped selector."""
     loss_accepted: bool = False
     """This turn retries one that failed for that, so the revision may leave any cluster empty."""
+    faulty_before: int = 0
+    """How many of its nodes were broken when the turn began. Any more count against the edit."""
     received: bool = False
     upgraded_a_node: bool = False
     """Kept here, since a spoke forgets it when its mappings change."""
@@ -101,13 +103,16 @@ def is_about_turn(turn: ClusterTurn | None, report: Report) -> bool:
 
 
 def _hear(turn: ClusterTurn, report: Report, now: datetime) -> ClusterTurn:
-    turn = replace(turn, upgraded_a_node=turn.upgraded_a_node or report.upgraded_a_node)
+    has_upgraded = turn.upgraded_a_node or report.upgraded_a_node
+    turn = replace(turn, upgraded_a_node=has_upgraded and not report.has_only_faulty_nodes)
     if report.healthy and turn.must_keep_nodes and not (report.selects_nodes or turn.finished):
         return replace(turn, healthy_since=None, failure=ClusterState.NO_NODES_LEFT)
-    if report.healthy:
+    if report.healthy and report.faulty_nodes <= turn.faulty_before:
         return replace(turn, healthy_since=turn.healthy_since or now, failure=None)
     found = report.failure
     failure = found.state if found and found.state != ClusterState.NO_KERNEL_MAPPING else None
+    if failure is None and report.failed_nodes > turn.faulty_before:
+        failure = ClusterState.DEGRADED
     if failure is None and turn.failure == ClusterState.DEADLINE_EXCEEDED:
         failure = turn.failure
     return replace(

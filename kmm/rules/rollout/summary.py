@@ -12,6 +12,7 @@ from typing import Generic, NamedTuple, TypeVar
 from informers.resource import Key
 from kmm import labels
 from kmm.api.images import ImageSpec
+from kmm.api.module import NodeFaults
 from kmm.rules import taints
 from kmm.rules.module.ledger import Group, group_of
 from kmm.rules.module.plugin_sets import Slot
@@ -64,6 +65,8 @@ class Trait(Enum):
     FAULTY = auto()
     UNHEALTHY = auto()
     """Its fault has outlasted the deadline."""
+    OWN_FAULT = auto()
+    """And it came under a revision that works elsewhere."""
     UNVISITED = auto()
     """The node reconciler has not got to it since the manager started."""
 
@@ -111,7 +114,10 @@ class NodeResult(NamedTuple):
     def has_own_fault(self) -> bool:
         """Whether what is shown is no edit's doing, and so holds no release up."""
         state = self.shown.state
-        return state in OWN_FAULTS or bool(self.vitals.own_fault and state in _SYMPTOMS)
+        # A node that was broken before its upgrade cannot fail the new revision.
+        was_broken = Trait.OWN_FAULT in self.traits and Trait.UPGRADING in self.traits
+        is_own = was_broken or bool(self.vitals.own_fault)
+        return state in OWN_FAULTS or (is_own and state in _SYMPTOMS)
 
 
 class NodesBy(dict[G, set[str]], Generic[G]):
@@ -159,6 +165,18 @@ class ModuleSummary:
 
     def image_ids(self) -> set[tuple[str, ...]]:
         return set(self._image_users)
+
+    def own_faults(self) -> set[str]:
+        faulty = self.traits.get(Trait.FAULTY, ())
+        return {name for name in faulty if self.results[name].has_own_fault}
+
+    def node_faults(self) -> NodeFaults | None:
+        """A broken node counts also while it shows another state, say in a drain or a cordon."""
+        shown = self.own_faults()
+        faulty = shown.union(self.traits.get(Trait.OWN_FAULT, ()))
+        failed = sum(self.results[name].shown.state.failed for name in shown)
+        healthy = self.reasons.count(Reason(State.READY))
+        return NodeFaults(len(faulty), failed, healthy) if faulty else None
 
     def file(self, node: str, result: NodeResult | None) -> None:
         before = self.results.pop(node, None)
@@ -238,6 +256,7 @@ def result_of(snapshot: NodeSnapshot, key: Key) -> NodeResult:
         Trait.DESELECTED_BY_EDIT: decision.selection.held and decision.selection.by_edit,
         Trait.FAULTY: is_faulty,
         Trait.UNHEALTHY: assignment and assignment.unhealthy,
+        Trait.OWN_FAULT: assignment and assignment.unhealthy and assignment.unhealthy.own_fault,
         Trait.PAUSED: held is State.PAUSED,
         Trait.REMOVAL_HELD: held is State.REMOVAL_HELD,
     }

@@ -3148,5 +3148,13 @@ spec:
                 description: The extended resources that nodes began to offer when the device plugin started.
                 type: array
                 items: {type: string}
+              nodeFaults:
+                description: Unset unless a node has a fault that is no edit's doing.
+                type: object
+                properties:
+                  faultyNumber: {description: Nodes that have broken under a revision that works elsewhere., type: integer, format: int64}
+                  failedNumber: {description: Those of them that make the Module Degraded. The others may yet recover by themselves., type: integer, format: int64}
+                  healthyNumber: {description: Nodes that are healthy with the spec., type: integer, format: int64}
+                required: [faultyNumber, failedNumber, healthyNumber]
             default: {observedGeneration: 0}
 {{- end }}
