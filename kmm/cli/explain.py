@@ -30,11 +30,13 @@ from kmm.rules import pods, taints
 from kmm.rules.images import distributions, kernels
 from kmm.rules.module.resolved import ResolvedModule
 from kmm.rules.module.revisions import same_driver
-from kmm.rules.node.assignment import Origin
+from kmm.rules.node import repair
+from kmm.rules.node.assignment import Assignment, Origin
 from kmm.rules.node.kernel_state import rebooted
 from kmm.rules.node.model import (
     ModuleOnNode,
     NodePlan,
+    StartCheck,
     StartPull,
     StartWorker,
     StopMode,
@@ -110,6 +112,7 @@ def _explain(cluster: ClusterState, key: Key, node: Node) -> Explanation:
         *_driver(module, seen, plan),
         *_kernel_module(module, seen, plan),
         *_plugin(module, seen, plan, report.devices),
+        *_health(module, seen, plan),
     ]
     conditions = module.module.status.conditions if module.module else ()
     return Explanation(*key, report, steps, list(_actions(plan)), conditions)
@@ -193,6 +196,7 @@ def _driver(module: ResolvedModule, seen: ModuleOnNode, plan: NodePlan) -> Itera
         yield Step("Assignment", "ok", f"{assigned}: {_ORIGINS[assignment.origin]}")
     if upgrade := module.upgrades.get(node.metadata.name):
         phase = f"{'rolling back, ' if upgrade.rolling_back else ''}{upgrade.phase}"
+        phase = f"the repair {upgrade.repair}, {phase}" if upgrade.repair else phase
         yield Step("Rollout", "wait", f"{phase}: {upgrade.waiting_for}".removesuffix(": "))
     elif plan.turn or plan.state in (State.SKIPPED, State.OPTED_OUT):
         yield Step("Rollout", "wait", "its turn is to come" if plan.turn else "it is passed over")
@@ -203,6 +207,8 @@ def _driver(module: ResolvedModule, seen: ModuleOnNode, plan: NodePlan) -> Itera
         yield Step("Image", "fail" if wait.state.failed else "wait", wait.detail)
     elif entry:
         yield Step("Image", "ok", f"the node is to have {entry.config.container_image}")
+    for each in plan.findings:
+        yield Step("Check", "fail", f"a fault of the {each.fault.name.lower()}: {each.message}")
 
 
 def _kernel_module(module: ResolvedModule, seen: ModuleOnNode, plan: NodePlan) -> Iterator[Step]:
@@ -211,6 +217,8 @@ def _kernel_module(module: ResolvedModule, seen: ModuleOnNode, plan: NodePlan) -
         result: Result = "ok" if worker.succeeded else "fail" if failure else "wait"
         how = failure if result == "fail" else pod.status.phase
         yield Step("Worker", result, f"the {_WORKERS[worker.action]} {pod.metadata.name}: {how}")
+    if plan.state is State.NEEDS_REBOOT:
+        yield Step("Oops", "fail", plan.detail)
     loaded, wanted = plan.loaded, plan.wanted
     if loaded:
         stays = wanted and same_driver(loaded, wanted) and not plan.leaving
@@ -243,8 +251,7 @@ def _plugin(
     if module.role and not seen.plugins:
         yield Step("Plugin", "no", f"there is no {module.role} Pod on the node")
     if devices and devices.published is not None:
-        counts = f"{devices.published} published, {devices.tainted} tainted"
-        yield Step("Devices", "ok" if devices.published else "no", counts)
+        yield _devices(devices, plan)
     if devices and devices.unhealthy:
         yield Step("Health", "fail", f"reported unhealthy: {join_first(devices.unhealthy)}")
     if seen.users:
@@ -253,6 +260,34 @@ def _plugin(
     if seen.dependents:
         result = "wait" if plan.state is State.WAITING_FOR_DEPENDENTS else "ok"
         yield Step("Dependents", result, f"it is needed by {join_first(seen.dependents)}")
+
+
+def _devices(devices: Devices, plan: NodePlan) -> Step:
+    counts = f"{devices.published} published, {devices.tainted} tainted"
+    if devices.resources:
+        counts = f"{devices.published} allocatable as {join_first(devices.resources)}"
+    if devices.best:
+        return Step("Devices", "fail" if plan.fault else "wait", f"{counts}; it had {devices.best}")
+    return Step("Devices", "ok" if devices.published else "no", counts)
+
+
+def _health(module: ResolvedModule, seen: ModuleOnNode, plan: NodePlan) -> Iterator[Step]:
+    assignment = plan.decision.assignment or Assignment()
+    if unhealthy := assignment.unhealthy:
+        why = plan.fault or "it has yet to stay healthy"
+        yield Step("Health", "fail", f"unhealthy since {unhealthy.since:%FT%TZ}: {why}")
+    elif plan.health and not assignment.upgrade:
+        yield Step("Health", "fail" if plan.health.state.failed else "wait", plan.health.detail)
+    tried = f"tried {', '.join(assignment.repairs.tried)}" if assignment.repairs else ""
+    if unhealthy and unhealthy.quarantined:
+        retry = f"kmm repair retry {seen.node.metadata.name}"
+        yield Step("Repair", "fail", f"{tried}; quarantined until it recovers, or `{retry}`")
+    elif unhealthy and unhealthy.own_fault:
+        step = repair.next_step(module, seen)
+        following = f"next is {step}" if step else "spec.repair has no further step for it"
+        yield Step("Repair", "wait" if step else "no", f"{tried}; {following}".removeprefix("; "))
+    elif tried:
+        yield Step("Repair", "ok", tried)
 
 
 def _actions(plan: NodePlan) -> Iterator[str]:
@@ -264,10 +299,13 @@ def _actions(plan: NodePlan) -> Iterator[str]:
                 yield f"start the {_WORKERS[action]} of {entry.config.container_image}"
             case StartPull(images):
                 yield f"pull {join_first(each.image for each in images if each.image)}"
+            case StartCheck(name):
+                yield f"start the health check {name}"
             case StopPod(pod, mode):
                 verb = {
                     StopMode.DELETE: "delete",
                     StopMode.CANCEL: "cancel",
                     StopMode.RETRY: "replace",
+                    StopMode.RECHECK: "in a while replace",
                 }
                 yield f"{verb[mode]} the Pod {pod.metadata.name}"

@@ -28,7 +28,12 @@ def main() -> None:
 @click.argument("module", type=options.name, required=False)
 @click.option("-A", "--all-namespaces", is_flag=True, help="Show the Modules of every namespace.")
 @click.option("-w", "--watch", is_flag=True, help="Go on to print each change.")
-@options.output
+@click.option(
+    "-o",
+    "--output",
+    type=click.Choice(["json", "yaml", "wide"]),
+    help="Print data instead of text. wide adds each node's image, its digest and its time.",
+)
 @options.with_target
 def status(
     target: "Target", module: str | None, all_namespaces: bool, watch: bool, output: str | None
@@ -229,6 +234,22 @@ def history(target: "Target", module: str, output: str | None) -> None:
     from kmm.cli.history import history
 
     history(target, module, output)
+
+
+@main.group()
+@options.connection
+def repair() -> None:
+    """Steer the repair of broken nodes."""
+
+
+@repair.command("retry")
+@click.argument("node", type=options.name)
+@options.with_target
+def repair_retry(target: "Target", node: str) -> None:
+    """Forget the repairs that were tried on a node, and lift its quarantine."""
+    from kmm.cli.repair import retry
+
+    retry(target, node)
 
 
 for command in (demo, hub, init, preflight, sandbox):

@@ -14,16 +14,17 @@ from rich.table import Table
 
 from informers.resource import Key, Value
 from kmm import labels
+from kmm.api.module import Condition
 from kmm.cli.cluster import ClusterState
 from kmm.cli.leader import Leadership, describe_vacancy
 from kmm.cli.report import COMPUTED_STATES, further_problems, is_true, observed, reported_problems
 from kmm.cli.target import Target
 from kmm.cli.terminal import dump, plain, show, styled
-from kmm.rules.module.conditions import describe_failure
+from kmm.rules.module.conditions import UP_TO_DATE, describe_failure
 from kmm.rules.module.resolved import ResolvedModule
 from kmm.rules.node.assignment import Purpose
 from kmm.rules.node.model import NodePlan
-from kmm.rules.states import State
+from kmm.rules.states import OWN_FAULTS, Reason, State
 from kmm.rules.text import join_first
 
 MAX_LINES = 12
@@ -31,7 +32,7 @@ _SHOWN_OTHERWISE = ("RolloutFailed", "Paused", "WaitingForWindow")
 _PHASES = {
     "Pulling": "its images are being pulled",
     "Draining": "the users of its devices must leave",
-    "Reloading": "it is getting its next revision",
+    "Reloading": "its driver or plugin is being replaced",
     "Verifying": "it is healthy, and must stay so for minReadySeconds",
     "Done": "its upgrade taint is being lifted",
 }
@@ -51,6 +52,8 @@ class Progress(Value, frozen=True):
     done: bool
     failure: str
     next_window: datetime | None = None
+    unhealthy: tuple[str, ...] = ()
+    """The nodes with a fault of their own, for which the rollout does not wait."""
 
 
 def follow(target: Target, name: str, watch: bool, timeout: float, output: str | None) -> None:
@@ -93,11 +96,17 @@ class Deadline:
 
 def measure(module: ResolvedModule, plans: dict[str, NodePlan], deadline: Deadline) -> Progress:
     assert module.module is not None
-    rollout, upgrades, policy = module.rollout, module.upgrades, module.policy
+    rollout, policy = module.rollout, module.policy
+    upgrades = {node: each for node, each in module.upgrades.items() if not each.repair}
     conditions = module.module.status.conditions
     others = {node: plan for node, plan in plans.items() if node not in upgrades}
-    updated = sum(plan.state is State.READY for plan in others.values())
-    total = updated + len(upgrades) + sum(not plan.state.settled for plan in others.values())
+    unhealthy = _own_faults(conditions, others)
+    updated = sum(
+        (plan.state if node in unhealthy else plan.shown.state) is State.READY
+        for node, plan in others.items()
+    )
+    shown = (plan.shown.state for plan in others.values())
+    total = len(upgrades) + sum(state is State.READY or not state.settled for state in shown)
     if module.problems:
         return Progress(0, total, (), False, "; ".join(module.problems))
     if not _status_is_up_to_date(module):
@@ -108,15 +117,44 @@ def measure(module: ResolvedModule, plans: dict[str, NodePlan], deadline: Deadli
     turns = (plan.turn for plan in others.values() if plan.state is not State.DEFERRED)
     going_back = any(turn and turn.purpose is Purpose.TAKE_BACK for turn in turns)
     reloading = any(upgrade.phase != "Pulling" for upgrade in upgrades.values())
-    stuck = is_true(conditions, "Degraded") and not reloading and not policy.paused
+    # A node's own fault comes last in Degraded, and is never the reason of Reconciling.
+    fails = _reason(conditions, "Degraded") == _reason(conditions, "Reconciling")
+    stuck = fails and not reloading and not policy.paused
     stuck_at = (module.module.metadata.generation, updated) if stuck else None
     if rollout and rollout.failure and not upgrades and not going_back:
         failure = "it was aborted" if rollout.aborted else describe_failure(rollout.failure)
     elif deadline.is_over(stuck_at, policy.progress_deadline_seconds):
         failure = "".join(f"{p.reason}: {p.message}" for p in reported_problems(conditions)[:1])
-    done = updated == total and is_true(conditions, "Ready") and not failure
+    is_finished = all(
+        not _awaits_its_turn(plan) if node in unhealthy else plan.shown.state.settled
+        for node, plan in others.items()
+    )
+    is_excused = unhealthy and _reason(conditions, "Reconciling") == UP_TO_DATE.reason
+    is_reported = bool(is_excused or is_true(conditions, "Ready"))
+    done = is_finished and is_reported and not (upgrades or failure)
     next_window = rollout.next_window if rollout and not done else None
-    return Progress(updated, total, tuple(_waits(module, others)), done, failure, next_window)
+    waits = tuple(_waits(module, others))
+    return Progress(updated, total, waits, done, failure, next_window, tuple(unhealthy))
+
+
+def _own_faults(conditions: tuple[Condition, ...], plans: dict[str, NodePlan]) -> list[str]:
+    """Until its deadline, only the manager knows whether a fault is the node's or the edit's."""
+    is_excused = _reason(conditions, "Reconciling") == UP_TO_DATE.reason
+    is_known = not is_true(conditions, "Ready")
+    return [
+        node
+        for node, plan in plans.items()
+        if plan.shown.state in OWN_FAULTS or (plan.fault and is_known and is_excused)
+    ]
+
+
+def _awaits_its_turn(plan: NodePlan) -> bool:
+    """A broken node is upgraded too, unless it has had its try."""
+    return plan.turn is not None and not plan.turn.repair and plan.state is not State.DEFERRED
+
+
+def _reason(conditions: tuple[Condition, ...], kind: str) -> str:
+    return next((each.reason for each in conditions if each.type == kind), f"no {kind}")
 
 
 def _status_is_up_to_date(module: ResolvedModule) -> bool:
@@ -142,17 +180,20 @@ def _waits(module: ResolvedModule, others: dict[str, NodePlan]) -> Iterator[Wait
             yield Wait((), problem.reason, problem.message)
     for node, upgrade in module.upgrades.items():
         phase = f"RollingBack/{upgrade.phase}" if upgrade.rolling_back else upgrade.phase
+        phase = f"{State.REPAIRING}/{upgrade.repair}/{phase}" if upgrade.repair else phase
         yield Wait((node,), phase, upgrade.waiting_for or _PHASES[upgrade.phase])
-    groups: dict[tuple[State, str], list[str]] = {}
+    groups: dict[Reason, list[str]] = {}
     for node, plan in others.items():
-        if plan.state not in (State.READY, State.NOT_SELECTED):
-            groups.setdefault(plan.reason, []).append(node)
-    for state, detail in sorted(groups, key=lambda g: (not g[0].failed, g[0].settled, g)):
-        yield Wait(tuple(groups[state, detail]), state, detail)
+        is_quiet = plan.shown.state in (State.READY, State.NOT_SELECTED)
+        if not is_quiet and node not in module.upgrades:
+            groups.setdefault(plan.shown, []).append(node)
+    for why in sorted(groups, key=lambda g: (not g.state.failed, g.state.settled, g)):
+        yield Wait(tuple(groups[why]), *why)
 
 
 def _headline(key: Key, progress: Progress) -> str:
     counts = f"{progress.updated} of {progress.total} nodes updated"
+    counts += f"; unhealthy: {join_first(progress.unhealthy)}" if progress.unhealthy else ""
     return f"{key} is rolled out: {counts}" if progress.done else f"{key}: {counts}"
 
 

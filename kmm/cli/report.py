@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection
+from datetime import datetime
 
 from cachetools import TTLCache
 
@@ -9,11 +10,18 @@ from informers.resource import Key, Value
 from informers.transport import ApiError
 from kmm.api.dra import published
 from kmm.api.module import Condition, Module
+from kmm.api.rollout import RepairStep
 from kmm.cli import health
 from kmm.cli.cluster import ClusterState
 from kmm.cli.failures import warn_once
 from kmm.rules import pods
-from kmm.rules.module.conditions import NOTHING_UPGRADING, PULL_SECRET_UNUSABLE, Problem
+from kmm.rules.module.conditions import (
+    MIXED_DIGESTS,
+    NOTHING_UPGRADING,
+    PULL_SECRET_UNUSABLE,
+    Problem,
+)
+from kmm.rules.node.assignment import Assignment
 from kmm.rules.node.model import ModuleOnNode
 from kmm.rules.rollout.snapshot import NodeSnapshot
 from kmm.rules.states import Reason, State
@@ -23,6 +31,7 @@ _FEW_NAMESPACES = 10
 COMPUTED_STATES = frozenset(State) - {State.WRITE_FAILED}
 """The states that follow from the rules. Only the manager knows that a write has failed."""
 _REPORTED_PHASES = {State.DRAINING: ("Draining",), State.VERIFYING: ("Reloading", "Verifying")}
+_NOTES = (PULL_SECRET_UNUSABLE, MIXED_DIGESTS)
 
 
 class Devices(Value, frozen=True):
@@ -31,6 +40,10 @@ class Devices(Value, frozen=True):
     published: int | None
     tainted: int | None
     unhealthy: tuple[str, ...] | None
+    best: int = 0
+    """How many it must offer to be healthy. Only set while it offers fewer."""
+    resources: tuple[str, ...] = ()
+    """A device plugin's. Its `published` are the allocatable ones, and no more is known of them."""
 
 
 class NodeReport(Value, frozen=True):
@@ -44,6 +57,13 @@ class NodeReport(Value, frozen=True):
     image: str
     plugin: str
     devices: Devices | None
+    digest: str = ""
+    loaded_at: str = ""
+    fault: str = ""
+    """Why it does not serve, though nothing keeps it from that."""
+    unhealthy_since: datetime | None = None
+    repairs: tuple[RepairStep, ...] = ()
+    """Those that have been tried."""
 
 
 class ModuleReport(Value, frozen=True):
@@ -69,31 +89,42 @@ class Reporter:
         return ModuleReport(*meta.key, observed(module), module.status.conditions, nodes)
 
     def node(self, key: Key, snapshot: NodeSnapshot) -> NodeReport:
-        plan, resolved, name = (
-            snapshot.plan(key),
-            snapshot.resolve(key),
-            snapshot.node.metadata.name,
-        )
-        loaded, dra = plan.loaded, resolved.spec.dra
+        plan = snapshot.plan(key)
+        loaded, assignment = plan.loaded, plan.decision.assignment or Assignment()
         return NodeReport(
-            node=name,
+            node=snapshot.node.metadata.name,
             kernel=snapshot.node.status.node_info.kernel_version,
-            state=plan.state,
+            state=plan.shown.state,
             detail=reason_on(snapshot, key).detail,
             version=loaded.version if loaded else "",
             revision=loaded.revision if loaded else "",
             image=loaded.config.container_image if loaded else "",
             plugin=_plugin(snapshot.view(key)),
-            devices=self._devices(name, dra.driver_name) if dra else None,
+            devices=self._devices(key, snapshot),
+            digest=loaded.digest if loaded else "",
+            loaded_at=loaded.last_transition_time if loaded else "",
+            fault=plan.fault,
+            unhealthy_since=assignment.unhealthy.since if assignment.unhealthy else None,
+            repairs=assignment.repairs.tried if assignment.repairs else (),
         )
 
-    def _devices(self, node: str, driver: str) -> Devices:
+    def _devices(self, key: Key, snapshot: NodeSnapshot) -> Devices | None:
+        spec, count = snapshot.resolve(key).spec, snapshot.view(key).devices
+        best = count.best if count.shortfall else 0
+        if spec.dra:
+            return self._dra_devices(snapshot.node.metadata.name, spec.dra.driver_name, best)
+        names = snapshot.device_names(key) or snapshot.resources(key).only_candidate()
+        if spec.device_plugin and names:
+            return Devices(count.offered, 0, (), best, tuple(sorted(names)))
+        return None
+
+    def _dra_devices(self, node: str, driver: str, best: int) -> Devices:
         cluster, unhealthy = self._cluster, self._unhealthy(node, driver)
         if cluster.scopes[cluster.caches.slices] is None:
             return Devices(None, None, unhealthy)
         devices = published(cluster.caches.devices.slices_on[node, driver])
         tainted = sum(bool(device.taints or device.basic.taints) for device in devices)
-        return Devices(len(devices), tainted, unhealthy)
+        return Devices(len(devices), tainted, unhealthy, best)
 
     def _unhealthy(self, node: str, driver: str) -> tuple[str, ...] | None:
         caches = self._cluster.caches
@@ -153,7 +184,7 @@ def reported_problems(conditions: tuple[Condition, ...]) -> list[Problem]:
             return [Problem(reason, message) for reason, _, message in lines]
         if each.type == "Ready":
             lines = (line.partition(": ") for line in each.message.split("\n"))
-            return [Problem(why, note) for why, _, note in lines if why == PULL_SECRET_UNUSABLE]
+            return [Problem(why, note) for why, _, note in lines if why in _NOTES]
     return []
 
 
@@ -173,8 +204,10 @@ def further_problems(conditions: tuple[Condition, ...], shown: Collection[str]) 
 
 def reason_on(snapshot: NodeSnapshot, key: Key) -> Reason:
     """Return a node's state. Only the rollout knows what holds up a drain or a health check."""
-    reason = snapshot.plan(key).reason
+    reason = snapshot.plan(key).shown
     upgrade = snapshot.resolve(key).upgrades.get(snapshot.node.metadata.name)
+    if upgrade and upgrade.repair and upgrade.waiting_for and reason.state is State.REPAIRING:
+        return Reason(reason.state, f"{upgrade.repair}: {upgrade.waiting_for}")
     if upgrade and upgrade.waiting_for and upgrade.phase in _REPORTED_PHASES.get(reason.state, ()):
         return Reason(reason.state, upgrade.waiting_for)
     return reason

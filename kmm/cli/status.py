@@ -23,6 +23,7 @@ from kmm.rules.text import join_first
 
 MAX_CAUSES = 20
 UNOBSERVED = "the manager has yet to report on the latest spec; if that lasts, is it running?"
+_LAST = ("IMAGE", "DIGEST", "SINCE", "DETAIL")
 
 Row = dict[str, Text]
 
@@ -32,8 +33,10 @@ def status(
 ) -> None:
     if name:
         target.module(name)
+    wide, output = output == "wide", None if output == "wide" else output
     cluster, leadership = ClusterState(target, everywhere=everywhere), Leadership(target.client)
-    reporter, printer = Reporter(cluster), _Printer(everywhere, bool(name), watch, cluster.sees_all)
+    reporter = Reporter(cluster)
+    printer = _Printer(everywhere, bool(name), watch, wide, cluster.sees_all)
     last, last_vacancy = None, None
     for _ in cluster.follow():
         modules = sorted(cluster.caches.modules.all(), key=lambda module: module.metadata.key)
@@ -62,7 +65,10 @@ def status(
 class _Printer:
     """Prints all at first and then, like kubectl's watch, what has changed."""
 
-    def __init__(self, everywhere: bool, named: bool, watch: bool, sees_all: bool) -> None:
+    def __init__(
+        self, everywhere: bool, named: bool, watch: bool, wide: bool, sees_all: bool
+    ) -> None:
+        self._wide = wide
         self._sees_all = sees_all
         self._everywhere = everywhere
         self._named = named
@@ -108,13 +114,19 @@ class _Printer:
         if devices := node.devices:
             unhealthy = None if devices.unhealthy is None else len(devices.unhealthy)
             row["DEVICES"] = _count(devices.published, "")
-            row["TAINTED"] = _count(devices.tainted, "yellow")
-            row["UNHEALTHY"] = _count(unhealthy, "red")
+            row["DEVICES"].stylize("red" if devices.best else "")
+            if not devices.resources:
+                row["TAINTED"] = _count(devices.tainted, "yellow")
+                row["UNHEALTHY"] = _count(unhealthy, "red")
+        if self._wide:
+            row["IMAGE"] = styled(node.image or "-")
+            row["DIGEST"] = styled(node.digest or "-")
+            row["SINCE"] = styled(node.loaded_at or "-")
         return row | ({"DETAIL": styled(node.detail)} if self._watch else {})
 
     def _table(self, rows: list[Row]) -> None:
         seen = dict.fromkeys([*self._widths, *(header for row in rows for header in row)])
-        headers = sorted(seen, key=lambda header: header == "DETAIL")
+        headers = sorted(seen, key=lambda header: _LAST.index(header) if header in _LAST else -1)
         grid = table(headers, ([row.get(header, "") for header in headers] for row in rows))
         grid.show_header = seen.keys() != self._widths.keys()
         # Leave room for the rows to come.

@@ -103,6 +103,10 @@ QUOTES = {
         lambda m: {"reason": "WaitingForTurn", "message": f"it failed: PluginFailed: {m}"},
     ),
     "a node's state": (lambda m: {"state": "Verifying", "detail": m},),
+    "a broken node's fault": (lambda m: {"state": "NodeDown", "fault": f"its plugin fails: {m}"},),
+    "a check at a boot": (
+        lambda m: {"reason": "CheckFailed", "message": f"its health check failed: {m}"},
+    ),
     "a rollout's wait": (lambda m: {"rollout": {"nodes": [{"waitingFor": m}]}},),
     "its failure": (lambda m: {"rollout": {"failure": {"message": m}}},),
     "a record": (lambda m: record(failure=m, why=m, results=[{"message": m, "other": m}]),),

@@ -25,7 +25,7 @@ def test_status_and_explain_give_each_node_the_reason_that_the_manager_gives(clu
     cluster.faults.fail_load(HOSTILE, node=bad.name)
     loader = build.loader(kernelMappings=[{"literal": KERNEL}])
     cluster.create(build.module(moduleLoader=loader, dra=build.dra()))
-    eventually(lambda: re.findall(r"(?m)^\w+", reported(cluster)) == FAILURES)
+    eventually(lambda: re.findall(r"(?m)^\w+", reported(cluster)) == [*FAILURES, "Tainted"])
     eventually(lambda: cluster.is_ready(good, role="dra"))
 
     rows = admin.rows("status", "gpu")

@@ -195,6 +195,9 @@ class Forecast:
             yield "no node matches the selector"
         if losing := [c.node for c in changes if c.action in (Action.UNLOAD, Action.STOP_PLUGIN)]:
             yield f"the driver or its plugin is taken from {join_first(losing)}"
+        yield from filter(None, (nodes.health_warning(each, key) for each in snapshots))
+        if module.spec.repair and not before.spec.repair and before.revision_id.plugin:
+            yield "a plugin that release 0.1.0 started is updated once, to tolerate a quarantine"
         if module.frozen:
             yield "the plan is incomplete, since this release's manager has not seen the Module yet"
         for revision in map(migrate_revision, self.present.revisions_of[key]):

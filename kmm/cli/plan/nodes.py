@@ -13,11 +13,12 @@ from kmm.cli.plan.model import Action, NodeChange
 from kmm.rules.module.ledger import Group
 from kmm.rules.module.resolved import ResolvedModule
 from kmm.rules.module.revisions import NOTHING, NodeRevision, RevisionId, same_driver
+from kmm.rules.node import repair
 from kmm.rules.rollout import admission
 from kmm.rules.rollout.admission import RolloutNodes
 from kmm.rules.rollout.pending import PendingNodes, Urgency
 from kmm.rules.rollout.snapshot import NodeSnapshot
-from kmm.rules.states import Reason, State
+from kmm.rules.states import OWN_FAULTS, Reason, State
 
 _HOLDING_STATES = {
     *(State.TAINTED, State.OPTED_OUT, State.SKIPPED, State.DEFERRED, State.NODE_DOWN),
@@ -46,7 +47,7 @@ def running(snapshot: NodeSnapshot, key: Key) -> NodeRevision:
 def goal_of(snapshot: NodeSnapshot, key: Key) -> NodeRevision | None:
     """Return what the node is to have in the end. None means that its kernel has no mapping."""
     plan, spec = snapshot.plan(key), snapshot.resolve(key).current(snapshot.node)
-    if plan.turn:
+    if plan.turn and not plan.turn.repair:
         return plan.turn.goal
     loses_it = plan.loaded and plan.decision.assignment is None
     if loses_it or not (plan.selected or plan.awaits_dependency):
@@ -71,6 +72,9 @@ def change_on(before: NodeSnapshot, after: NodeSnapshot, key: Key) -> NodeChange
     change = replace(change, action=action, to_image=_image(goal))
     if action is Action.NONE:
         return change
+    if action is Action.UNLOAD and (heir := after.view(key).heir):
+        stays = f"the Module {heir.module} takes over the kernel module as it is"
+        return replace(change, action=Action.STOP_PLUGIN if has.id.plugin else action, detail=stays)
     if action in (Action.RELOAD, Action.REBOOT, Action.UNLOAD):
         others = after.affected_by(key) if action is Action.REBOOT else after.reloaded_with(key)
         change = replace(change, interrupts=tuple(map(str, others)))
@@ -84,6 +88,16 @@ def change_on(before: NodeSnapshot, after: NodeSnapshot, key: Key) -> NodeChange
     if after.view(key).reloading:
         return replace(change, detail="it is in the middle of an upgrade")
     return replace(change, detail=plan.detail) if action is Action.WITHDRAW else change
+
+
+def health_warning(snapshot: NodeSnapshot, key: Key) -> str:
+    """Say what becomes of a node that is unhealthy already, since a repair may well reboot it."""
+    plan, module = snapshot.plan(key), snapshot.resolve(key)
+    if plan.shown.state not in OWN_FAULTS:
+        return ""
+    step = repair.next_step(module, snapshot.view(key)) if module.rolling else None
+    fate = f"its next repair is {step}" if step else "it holds no rollout up"
+    return f"{snapshot.node.metadata.name} is {plan.shown.state}, and {fate}"
 
 
 def held(change: NodeChange, reason: Reason) -> NodeChange:
@@ -100,7 +114,7 @@ def turns(rollout: Rollout, nodes: RolloutNodes, groups: Mapping[str, Group]) ->
     once_proven = {
         name: each._replace(canary=False, urgency=min(each.urgency, Urgency.UPGRADE))
         for name, each in nodes.pending.items()
-        if name not in canaries.values()
+        if name not in canaries.values() and not each.repair
     }
     yield from admission.queue(rollout, copy_with(nodes, pending=PendingNodes(once_proven)))
 

@@ -30,7 +30,7 @@ OBJECTS = _words("""
     moduleLoader devicePlugin dra deviceClasses upgradePolicy healthCheck rollout
     kernelMappings fallbackKernelMappings modprobe args rawArgs build sign
     modules nodes config images imagesStates earlierImages devices basic allocation opaque
-    heldRemoval
+    heldRemoval repair nodeFaults kernelUpdates
 """)
 """Fields with a schema that we know, whose own fields are judged one by one."""
 
@@ -46,7 +46,7 @@ STRINGS = _words("""
     driver driverName draDriver device extendedResourceName resourceNames resourceClaimTemplateName
     strategy maxUnavailable maxRemovals drain reload topologyKey
     revision pluginRevision lastGoodRevision attempt canary lostCanaries plugin role workerImage
-    needs
+    needs takesOver digest repair repairs steps maxUnhealthy holdReboots
     verificationStatus verificationStage healthProbeBindAddress
 """)
 """Fields whose strings are names, or come from a fixed set."""
@@ -54,7 +54,7 @@ STRINGS = _words("""
 RECORD_ENDS_AT = _words("container initContainer volumes deviceClasses config spec")
 """Where one of KMM's own records quotes a user's spec."""
 
-MESSAGES = _words("message note detail statusReason waitingFor failure why reason text")
+MESSAGES = _words("message note detail statusReason waitingFor failure fault why reason text")
 """Free text. It is judged by its reason, which tells who wrote it."""
 
 LOG_STRINGS = _words("level logger controller key module pod labels identity lease task config_map")
@@ -79,7 +79,7 @@ DISTINCT_REASONS = _words("""
     WaitingForVersionLabel WaitingForDependency WaitingForImage WaitingForHolders
     WaitingForDependents WaitingForTaint WaitingForTurn WaitingForReboot WaitingForOwner
     WaitingForWindow SharedDriver NodeDown NodePressure StartingPlugin StoppingPlugin RemovalHeld
-    RevisionLost
+    RevisionLost WaitingForDevices NeedsReboot
 """)
 """Those of the REASONS that count inside a message too, as no other program would print them."""
 
@@ -89,6 +89,7 @@ REASONS = DISTINCT_REASONS | _words("""
     DeletionProtected RolloutAborted UnknownVariable DeviceClassConflict DRANotServed LabellingNodes
     ModuleLoaded ModuleUnloaded WorkerWarning UpgradeStarted DrainTimedOut Recovered Evicted
     BuildCreated BuildSucceeded BuildFailed SignCreated SignSucceeded SignFailed ImageNotPullable
+    TooManyUnhealthy RevisionInDoubt MixedDigests NodeRecovered ModulesHealthy CheckFailed
     UpdatingPlugin ExtendedResourceNotSupported Success
     Scheduled FailedScheduling Unschedulable Pulled Created Started Killing Failed BackOff
     FailedMount FailedCreate FailedCreatePodSandBox SuccessfulCreate SuccessfulDelete

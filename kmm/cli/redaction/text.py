@@ -19,9 +19,11 @@ _LEAD_IN = re.compile(
     r"(?: is (?P<phase>[A-Z]\w*+)| (?:missed its deadline and )?is rolled back)?): "
 )
 _REASON = re.compile(r"([A-Z][A-Za-z]*+): ")
-_QUOTE_BEGINS = re.compile(r"PluginFailed|ImageFailed|its health check|healthy: ")
+_QUOTE_BEGINS = re.compile(r"PluginFailed|ImageFailed|its health check|its plugin fails|healthy: ")
 _PHRASE_OR_WORD = re.compile(
     r"(?P<phrase>its health check(?: failed)?|the (?:build|sign) Pod failed|[0-9]{1,6} nodes?:"
+    r"|it offers [0-9]{1,9} of the [0-9]{1,9} devices that it had|its plugin fails"
+    r"|its kernel module does not load|RestartPlugin|Reload\b|Reboot\b"
     r"|is (?:Pulling|Draining|Reloading|Verifying|Done))"
     r"|[^\s,;()]++"
 )
