@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from kmm.manifests.kernel_check_pod import kernel_check_pod
 from msgspec.structs import replace
 
 from controllers.runtime.backoff import Failure
@@ -11,6 +10,7 @@ from informers.writes import Action, Create, Delete, Event, Patch, Write
 from kmm import labels
 from kmm.api.core import NODES, PODS, Node, Pod
 from kmm.api.module import MODULES
+from kmm.manifests.kernel_check_pod import kernel_check_pod
 from kmm.manifests.settings import Settings
 from kmm.rules import names, pods
 from kmm.rules.coming_kernels import KernelRecord, KernelState, record_of

@@ -24,13 +24,10 @@ from kmm.rules.states import State
 _MODULE = ["namespace", "name"]
 _HELD = (
     *(State.REMOVAL_HELD, State.PAUSED, State.DEFERRED, State.SKIPPED),
-    *(
-        State.WAITING_FOR_OWNER,
-        State.SHARED_DRIVER,
-        State.WAITING_FOR_REBOOT,
-    ),
+    *(State.WAITING_FOR_OWNER, State.SHARED_DRIVER, State.WAITING_FOR_REBOOT),
+    *(State.QUARANTINED, State.NEEDS_REBOOT),
 )
-"""The states that are no failure, and yet may last until somebody acts."""
+"""The states that may last until somebody acts."""
 WORKER_SECONDS = Histogram(
     "kmm_worker_duration_seconds",
     "From a worker Pod's creation until it succeeded",

@@ -56,6 +56,10 @@ def degraded(values):
     return [*managers(1), series("kmm_module_condition", values, condition="Degraded")]
 
 
+def unhealthy(values):
+    return [*managers(1), series("kmm_module_unhealthy_nodes", values)]
+
+
 def errors(values):
     return [*managers(1), series("controller_runtime_reconcile_errors_total", values)]
 
@@ -93,6 +97,10 @@ PASTS = {
         coming("PullFailed", 1, [0] * 89 + [1]),
         [UNSERVED, "KMMRebootHoldExpired"],
     ),
+    "a node that stays broken": (unhealthy([0] * 80 + [1] * 10), ["KMMNodesUnhealthy"]),
+    "one that was soon repaired": (unhealthy([0] * 85 + [1] * 3 + [0] * 2), []),
+    "a quarantined node": (held("Quarantined", [0] * 87 + [1] * 3), ["KMMNodesQuarantined"]),
+    "an oops": (held("NeedsReboot", [0] * 87 + [1] * 3), ["KMMNodeNeedsReboot"]),
     "no manager": ([series("up", 0)], ["KMMManagerDown"]),
     "no leader": (managers(0, 0), ["KMMManagerDown"]),
     "a leader and a standby": (managers(0, 1), []),

@@ -15,6 +15,28 @@ groups:
         annotations:
           summary: Module {{ $labels.namespace }}/{{ $labels.name }} is failing.
           description: "For the cause: kmm status -n {{ $labels.namespace }} {{ $labels.name }}"
+      - alert: KMMNodesUnhealthy
+        # They have had their deadline already. This gives a quick repair time to work.
+        expr: max by (namespace, name) (kmm_module_unhealthy_nodes) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The driver of {{ $labels.namespace }}/{{ $labels.name }} is broken on {{ $value }} nodes.
+          description: "For the nodes and their faults: kmm status -n {{ $labels.namespace }} {{ $labels.name }}"
+      - alert: KMMNodesQuarantined
+        expr: max by (namespace, name) (kmm_module_held_nodes{state="Quarantined"}) > 0
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: No repair of {{ $labels.namespace }}/{{ $labels.name }} has helped {{ $value }} nodes.
+          description: "They take no work until they recover, or until: kmm repair retry NODE"
+      - alert: KMMNodeNeedsReboot
+        expr: max by (namespace, name) (kmm_module_held_nodes{state="NeedsReboot"}) > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: The driver of {{ $labels.namespace }}/{{ $labels.name }} has crashed in a node's kernel.
+          description: "It stays tainted until you reboot it. For its name: kmm status -n {{ $labels.namespace }} {{ $labels.name }}"
       - alert: KMMRolloutFailed
         expr: |
           max by (namespace, name) (kmm_rollout_failed) == 1
