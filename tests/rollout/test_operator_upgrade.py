@@ -91,3 +91,11 @@ def test_an_earlier_releases_modules_and_rollouts_go_on_undisturbed(idle_cluster
     assert [good.loads(node) for node in good_nodes] == [[], [], ["v2"]]
     assert [bad.loads(node) for node in bad_nodes] == [["v1"], []]
     assert [steps(node) for node in (*bare_nodes, shared)] == [[], []]
+
+    def tolerates_a_quarantine():
+        (daemon_set,) = cluster.list("DaemonSet", labels=f"{labels.MODULE_NAME}=bare")
+        return labels.QUARANTINE_TAINT in str(daemon_set["spec"]["template"]["spec"]["tolerations"])
+
+    assert not tolerates_a_quarantine()
+    cluster.edit("bare", repair={"steps": ["RestartPlugin"]})
+    eventually(tolerates_a_quarantine)
