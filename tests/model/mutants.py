@@ -15,6 +15,8 @@ ROOT = Path(__file__).parents[2]
 MODEL, SANDBOX = "tests/model", "tests/operator"
 NODE_RULES, DEFAULTS = "tests/rules/test_node.py", f"{MODEL}/test_defaults.py"
 HARM, STORIES = f"{MODEL}/test_harm.py", f"{MODEL}/test_stories.py"
+CHECKS, HEALTH = f"{MODEL}/test_checks.py", f"{MODEL}/test_health.py"
+MISHAPS = f"{MODEL}/test_health_mishaps.py"
 
 
 class Mutant(NamedTuple):
@@ -58,16 +60,65 @@ MUTANTS = [
     Mutant(
         "promise 4 a lost record",
         f"{NODE}/converge.py",
-        "(wanted and not loaded and kernel_state.lacks_record(node, module.key))",
-        "False",
+        "if postponed or is_looked_for:",
+        "if postponed:",
         f"{HARM}::test_losing_every_node_modules_config_stops_no_plugin",
     ),
     Mutant(
         "promise 5 Ready",
         "kmm/rules/module/conditions.py",
-        "not failures and not waits, _stall",
-        "True, _stall",
+        "ready = not failures and not waits",
+        "ready = True",
         f"{DEFAULTS}::test_a_bad_edit_costs_one_node_and_is_rolled_back",
+    ),
+    Mutant(
+        "promise 1 a repair waits for a job",
+        f"{ROLLOUT}/turns.py",
+        "if turn.repair and reloads(loaded, turn):",
+        "if False:",
+        f"{HEALTH}::test_a_repair_waits_for_a_job_and_a_pause_as_an_upgrade_does",
+    ),
+    Mutant(
+        "promise 2 the check",
+        f"{NODE}/pulling.py",
+        "has_passed = not self.checks or",
+        "has_passed = True or",
+        f"{CHECKS}::test_an_image_that_would_not_load_costs_no_node",
+    ),
+    Mutant(
+        "promise 2 an oops",
+        f"{ROLLOUT}/phases.py",
+        "if node.kernel_log.oops:",
+        "if False:",
+        f"{CHECKS}::test_an_oops_fails_the_canary_which_keeps_its_taint_until_it_has_rebooted",
+    ),
+    Mutant(
+        "promise 2 an outbreak",
+        f"{ROLLOUT}/admission.py",
+        "(window_open and not nodes.in_doubt)",
+        "window_open",
+        f"{HEALTH}::test_faults_that_cluster_on_the_new_revision_fail_it",
+    ),
+    Mutant(
+        "promise 3 a cordoned boot",
+        f"{NODE}/workers.py",
+        "if blocking and kernel_state.rebooted(node):",
+        "if False:",
+        f"{HEALTH}::test_a_node_that_reboots_while_cordoned_gets_its_kernel_modules_and_nothing_else",
+    ),
+    Mutant(
+        "promise 4 a loss is no fault",
+        f"{NODE}/converge.py",
+        "leaving or is_looked_for)",
+        "leaving)",
+        f"{MISHAPS}::test_a_node_that_serves_is_not_repaired_for_a_lost_record",
+    ),
+    Mutant(
+        "promise 5 lost devices",
+        f"{NODE}/converge.py",
+        "node.devices.shortfall if service.plugin_wanted else",
+        "'' if service.plugin_wanted else",
+        f"{HEALTH}::test_devices_that_vanish_show_at_once_and_are_a_fault_after_the_deadline",
     ),
     Mutant(
         "1 wait for the plugin",
@@ -226,7 +277,7 @@ MUTANTS = [
     Mutant(
         "12 one owner",
         f"{ROLLOUT}/snapshot.py",
-        "rival=self._rival(module),",
+        "rival=rivalry.rival(module),",
         "",
         f"{STORIES}::test_a_loader_that_is_added_waits_for_the_owner_of_its_kernel_module",
     ),
@@ -244,6 +295,76 @@ MUTANTS = [
         "pass",
         "tests/framework/test_writer.py",
     ),
+    Mutant(
+        "health: no unload after an oops",
+        f"{ROLLOUT}/assign.py",
+        "if case.own and case.own.oops_in(case.node.node) else",
+        "if False else",
+        f"{MISHAPS}::test_nothing_but_a_reboot_ends_the_wait_after_an_oops",
+    ),
+    Mutant(
+        "health: each repair once",
+        f"{NODE}/repair.py",
+        "if step not in tried and",
+        "if",
+        f"{HEALTH}::test_a_node_that_keeps_breaking_runs_out_of_repairs_for_a_week",
+    ),
+    Mutant(
+        "health: maxUnhealthy",
+        f"{ROLLOUT}/admission.py",
+        "module.paused or nodes.too_many_unhealthy",
+        "module.paused",
+        f"{HEALTH}::test_with_too_many_unhealthy_nodes_none_is_repaired",
+    ),
+    Mutant(
+        "health: an edit's fault",
+        f"{ROLLOUT}/turns.py",
+        "(unhealthy and unhealthy.own_fault) or",
+        "unhealthy or",
+        f"{HEALTH}::test_a_bad_edit_of_the_plugin_is_no_fault_of_the_nodes_and_is_not_repaired",
+    ),
+    Mutant(
+        "health: time to come up",
+        f"{ROLLOUT}/turns.py",
+        "or unhealthy.may_recover ",
+        "",
+        f"{MISHAPS}::test_a_node_that_was_mended_by_hand_gets_time_to_come_up",
+    ),
+    Mutant(
+        "health: another Module's fault",
+        f"{NODE}/health.py",
+        "is None or node.missing or (",
+        "is None or (",
+        f"{MISHAPS}::test_a_plugin_that_waits_for_another_module_is_not_unhealthy",
+    ),
+    Mutant(
+        "health: a worker that hangs",
+        f"{NODE}/workers.py",
+        "and pod.metadata.deleting:\n        abandon",
+        "and False:\n        abandon",
+        f"{MISHAPS}::test_an_unload_that_hangs_does_not_keep_a_node_from_its_reboot",
+    ),
+    Mutant(
+        "health: one taint follows the other",
+        f"{ROLLOUT}/assign.py",
+        " or taints.upgraded_by(case.node.node):",
+        ":",
+        f"{MISHAPS}::test_it_does_not_return_where_the_upgrade_has_seen_the_node_serve",
+    ),
+    Mutant(
+        "health: the check keeps the taint",
+        f"{ROLLOUT}/startup_taints.py",
+        "and not is_on_trial ",
+        "",
+        f"{MISHAPS}::test_a_turn_does_not_lift_the_startup_taint_of_a_node_that_fails_its_check",
+    ),
+    Mutant(
+        "12 a hand-over",
+        f"{NODE}/transition.py",
+        "if cause is Cause.NOT_WANTED and (heir := node.heir):",
+        "if heir := None:",
+        f"{HEALTH}::test_a_node_that_moves_to_a_module_with_the_same_driver_reloads_nothing",
+    ),
 ]
 
 
@@ -259,7 +380,7 @@ def caught(mutant):
     # Any other code is pytest's own trouble, such as a test that does not exist.
     cause = next((line for line in run.stdout.splitlines() if line.startswith("E ")), "")
     verdict = "caught" if run.returncode == 1 else "MISSED"
-    print(f"{mutant.invariant:26} {verdict}  {cause[1:90].strip()}", flush=True)
+    print(f"{mutant.invariant:36} {verdict}  {cause[1:90].strip()}", flush=True)
     return run.returncode == 1
 
 

@@ -154,6 +154,7 @@ def test_a_plugin_that_waits_for_another_module_is_not_unhealthy():
     tolerant = {"moduleLoader": None, "tolerations": [{"operator": "Exists"}]}
     story.add_module("monitor", {READY: ""}, **tolerant, **plugin("devicePlugin", "monitor:1"))
     story.set_taints(story.nodes[0], "NoSchedule", "maintenance")
+    story.world.broken_images.add("monitor:1")  # It cannot work without the other's plugin.
     story.run_past_deadlines(2)
     assert problem_on(story, story.nodes[0]) is None
 

@@ -19,7 +19,7 @@ from kmm.rules.node.model import Turn
 from kmm.rules.rollout import drain, kernel_log, phases, turns
 from kmm.rules.rollout.drain import Drain, DrainScope
 from kmm.rules.rollout.judge import UpgradingNode
-from kmm.rules.rollout.phases import Advance
+from kmm.rules.rollout.progress import Advance
 from kmm.rules.rollout.snapshot import NodeSnapshot
 from kmm.rules.states import State
 
