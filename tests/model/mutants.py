@@ -331,11 +331,11 @@ MUTANTS = [
         f"{MISHAPS}::test_a_node_that_was_mended_by_hand_gets_time_to_come_up",
     ),
     Mutant(
-        "health: another Module's fault",
+        "health: a new kernel's image",
         f"{NODE}/health.py",
-        "is None or node.missing or (",
-        "is None or (",
-        f"{MISHAPS}::test_a_plugin_that_waits_for_another_module_is_not_unhealthy",
+        "was_broken = since and (",
+        "was_broken = (",
+        f"{MISHAPS}::test_an_image_that_does_not_load_on_a_new_kernel_is_no_fault_of_the_node",
     ),
     Mutant(
         "health: a worker that hangs",
