@@ -93,7 +93,7 @@ def test_the_startup_taint_returns_after_a_reboot_until_the_driver_serves(cluste
     eventually(lambda: cluster.get("Pod", "job")["spec"]["nodeName"] == node.name)
 
 
-def test_two_pools_run_two_versions_with_a_dependent_and_a_move_reloads_nothing(cluster):
+def test_two_pools_run_two_versions_with_a_dependent_and_a_move_keeps_the_driver(cluster):
     """The recipe of docs/deploying.md."""
     staying, moving = cluster.add_nodes(2, labels={"pool": "stable"})
 
@@ -128,7 +128,8 @@ def test_two_pools_run_two_versions_with_a_dependent_and_a_move_reloads_nothing(
     cluster.label(moving, {"pool": "next"})
     wait_for_pools(stable=staying, next=moving)
     assert "take-over" in steps(moving, cluster.key("next"))
-    assert "unload" not in steps(moving), moving.history
+    unloaded = [each.subject.name for each in moving.history if each.what == "unload"]
+    assert unloaded == ["peer-stable"]
 
     newer = build.IMAGE.replace(":v1", ":v2")
     cluster.edit("next", moduleLoader={"container": {"containerImage": newer}})
