@@ -31,7 +31,7 @@ from kmm.rules.images import distributions, kernels
 from kmm.rules.module.resolved import ResolvedModule
 from kmm.rules.module.revisions import same_driver
 from kmm.rules.node import repair
-from kmm.rules.node.assignment import Assignment, Origin
+from kmm.rules.node.assignment import Assignment, Failed, NoVerdict, Origin
 from kmm.rules.node.kernel_state import rebooted
 from kmm.rules.node.model import (
     ModuleOnNode,
@@ -209,6 +209,10 @@ def _driver(module: ResolvedModule, seen: ModuleOnNode, plan: NodePlan) -> Itera
         yield Step("Image", "ok", f"the node is to have {entry.config.container_image}")
     for each in plan.findings:
         yield Step("Check", "fail", f"a fault of the {each.fault.name.lower()}: {each.message}")
+    # The check's Pod goes once the node has been judged, and its findings with it.
+    verdict = None if plan.findings or assignment is None else assignment.verdict
+    if isinstance(verdict, Failed | NoVerdict) and verdict.attempt == module.attempt:
+        yield Step("Verdict", "fail" if isinstance(verdict, Failed) else "wait", verdict.message)
 
 
 def _kernel_module(module: ResolvedModule, seen: ModuleOnNode, plan: NodePlan) -> Iterator[Step]:
