@@ -119,6 +119,8 @@ def _container(mode: str, settings: Settings) -> Json:
             "readOnlyRootFilesystem": True,
             "capabilities": {"drop": ["ALL"]},
             "seccompProfile": {"type": "RuntimeDefault"},
+            # SELinux lets no ordinary container list the node's /lib/modules.
+            "seLinuxOptions": {"type": settings.se_linux_type},
         },
         "volumeMounts": [
             {"name": "lib-modules", "mountPath": "/host/lib/modules", "readOnly": True},

@@ -180,6 +180,30 @@ def test_the_life_of_a_managed_cluster_module(both, nodes):
     eventually(lambda: not both.list("mic", HUB_NAMESPACE) and not both.list("ManifestWork", ""))
 
 
+def test_the_hub_builds_for_a_kernel_that_a_spokes_node_has_installed(both, nodes):
+    coming, node, faults = "7.1.0-1-generic", nodes[0], both.nodes.faults
+    built = image("v4", coming)
+    metadata = {"name": "recipe", "namespace": HUB_NAMESPACE}
+    both.create({"kind": "ConfigMap", "metadata": metadata, "data": {"dockerfile": "FROM a"}})
+    faults.missing_image(built)
+    how = loader("v4", build={"dockerfileConfigMap": {"name": "recipe"}})
+    both.create(
+        fleet("fpga", namespace="default", moduleLoader=how, kernelUpdates={"prepare": True})
+    )
+    eventually(lambda: both.condition("Ready", "fpga")["reason"] == "AllClustersReady")
+
+    node.install_kernel(coming)
+    eventually(lambda: built in node.pulled)
+    assert [each.detail for each in happenings(both, "push")].count(built) == 1
+    assert (
+        both.get("ClusterClaim", labels.COMING_KERNELS_CLAIM)["spec"]["value"] == f"{coming} amd64"
+    )
+    node.install_kernel("")
+    both.delete("mcm", "fpga")
+    eventually(lambda: not both.get("ClusterClaim", labels.COMING_KERNELS_CLAIM))
+    eventually(lambda: not both.get("Module", "fpga"))
+
+
 def test_only_a_deliberate_removal_takes_the_module(both, nodes):
     manifest = fleet("nic", namespace="default", moduleLoader=loader("v3"))
 

@@ -119,7 +119,6 @@ LAYOUTS = {
         {"6.1.0": DEB, "7.0$(reboot)": DEB, "7.1#9": DEB, "7.*": DEB, "7.2\n7.3": DEB},
         [],
     ),
-    "no kernel at all": ({"6.1.0": ""}, []),
 }
 
 
@@ -200,6 +199,10 @@ def test_it_is_silent_until_the_kernels_change_and_the_latest_report_counts(tmp_
     # After a reboot the init container runs again, while the other's last state is old.
     (tmp_path / "host/boot/vmlinuz-6.1.0").unlink()
     assert heard(host.run("initContainers"), stopped) == ["6.2.0"]
+
+
+def test_a_watcher_that_sees_no_kernel_at_all_vouches_for_nothing(tmp_path):
+    assert heard(Host(tmp_path).run("initContainers")) is None
 
 
 def test_what_the_kubelet_or_a_runtime_writes_is_no_report():

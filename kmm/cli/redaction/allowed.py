@@ -90,6 +90,7 @@ REASONS = DISTINCT_REASONS | _words("""
     ModuleLoaded ModuleUnloaded WorkerWarning UpgradeStarted DrainTimedOut Recovered Evicted
     BuildCreated BuildSucceeded BuildFailed SignCreated SignSucceeded SignFailed ImageNotPullable
     TooManyUnhealthy RevisionInDoubt MixedDigests NodeRecovered ModulesHealthy CheckFailed
+    NoComingKernel NotWatched Prepared WaitingForNode RebootsHeld HoldExpired RebootHoldExpired
     UpdatingPlugin ExtendedResourceNotSupported Success
     Scheduled FailedScheduling Unschedulable Pulled Created Started Killing Failed BackOff
     FailedMount FailedCreate FailedCreatePodSandBox SuccessfulCreate SuccessfulDelete

@@ -13,6 +13,7 @@ from kmm import labels
 from kmm.api.core import Json
 from kmm.cli.redaction import allowed
 from kmm.cli.redaction.text import TextFilter
+from kmm.manifests import kernel_watcher
 from kmm.rules.images import proxy
 from kmm.rules.secrets import HIDDEN
 
@@ -39,9 +40,10 @@ class _Place(NamedTuple):
 
 
 def is_worker(obj: Json) -> bool:
-    """Whether it is a Pod that runs KMM's own code, so that its output is ours too."""
-    action = obj.get("metadata", {}).get("labels", {}).get(labels.WORKER_ACTION)
-    return action in ("Load", "Unload", "Reboot")
+    """Whether it runs KMM's own code, so that its output is ours too."""
+    have = obj.get("metadata", {}).get("labels", {})
+    works = have.get(labels.WORKER_ACTION) in ("Load", "Unload", "Reboot", "CheckKernel")
+    return works or have.get(labels.ROLE) == kernel_watcher.ROLE
 
 
 class Redactor:

@@ -47,12 +47,12 @@ class Watcher(Value, frozen=True):
 
     @property
     def installed(self) -> list[str] | None:
-        """The kernels in its latest report. None until it has made one."""
+        """The kernels in its latest report. None if it has made none, or cannot see any."""
         containers = self.status.init_container_statuses + self.status.container_statuses
         ends = (state.terminated for c in containers for state in (c.state, c.last_state))
         reports = filter(None, (_REPORT.fullmatch(end.message) for end in ends if end))
-        numbered = [(int(each[2]), each[1].split()) for each in reports if int(each[2])]
-        return max(numbered)[1] if numbered else None
+        numbered = [(int(each[2]), each[1].split()) for each in reports]
+        return max(numbered, default=(0, []))[1] or None
 
 
 WATCHERS = Resource("", ("v1",), "Pod", "pods", Watcher)
