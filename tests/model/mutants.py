@@ -32,8 +32,8 @@ MUTANTS = [
     Mutant(
         "promise 1 a busy node",
         f"{ROLLOUT}/turns.py",
-        "if not module.drain and node.blocking_upgrade and",
-        "if False and",
+        "bool(not module.drain and node.blocking_upgrade and",
+        "bool(False and",
         f"{DEFAULTS}::test_idle_nodes_upgrade_and_busy_ones_keep_everything_and_name_their_pods",
     ),
     Mutant(

@@ -194,6 +194,22 @@ def test_a_correction_gets_a_deadline_of_its_own():
     assert story.degraded() is None
 
 
+@pytest.mark.parametrize("fails", [("gpu:v1", "gpu:v2"), ("plugin:1",)], ids=["load", "plugin"])
+def test_a_release_does_not_wait_for_the_deadline_of_a_node_that_was_unhealthy(fails):
+    story = DefaultStory(3)
+    name = story.nodes[0]
+    story.world.dead_nodes.add(name)
+    story.world.broken_images |= {f"{each} on {name}" for each in fails}
+    story.boot(name)
+    story.run_past_deadlines()
+    story.set_release("v2")
+    story.run()
+    assert story.releases()[1:] == ["v2"] * 2
+    for _ in range(3):
+        assert not any(is_true(story, each) for each in ("Ready", "Reconciling", "Stalled"))
+        story.run_past_deadlines()
+
+
 # Repairs.
 
 
@@ -258,3 +274,28 @@ def test_a_node_that_serves_is_not_repaired_for_a_lost_record():
     story.run_past_deadlines(3)
     assert (problem_on(story, name), story.devices()) == (None, [DEVICES])
     assert not ever_tainted(story)
+
+
+def test_an_upgrade_that_waits_for_a_job_holds_up_no_restart_of_the_plugin():
+    story = DefaultStory(2, busy=1, repair=EVERY_REPAIR)
+    story.set_release("v2")
+    story.run()
+    kill(story, story.nodes[0], "RestartPlugin")
+    story.run_past_deadlines()
+    assert (story.releases(), story.devices()) == (["v1", "v2"], [DEVICES] * 2)
+    assert story.jobs() == story.busy
+
+
+def test_a_repair_whose_image_cannot_be_pulled_yields_its_place():
+    story = DefaultStory(2, repair={"steps": ["Reload"], "maxUnhealthy": 2})
+    story.world.missing_images.add("gpu:v1")
+    story.world.machines[story.nodes[0]].pulled.clear()
+    for name in story.nodes:
+        kill(story, name, "Reload")
+    story.run_past_deadlines(2)
+    assert story.devices() == [0, DEVICES]
+    assert "its Reload needs an image: not found" in story.ready()["message"]
+
+    story.world.missing_images.clear()
+    story.run_past_deadlines(3)
+    assert is_true(story, "Ready")

@@ -85,7 +85,7 @@ def _name_nodes(state: State, details: Mapping[str, Collection[str]]) -> str:
     return name_by_detail(pods, "node", MAX_BUSY_NODES) + advice * (pods.keys() != details.keys())
 
 
-def of_module(module: ResolvedModule) -> list[Problem]:
+def of_module(module: ResolvedModule, own_faults: Set[str] = frozenset()) -> list[Problem]:
     found = [Problem("InvalidSpec", truncate(each), failed=True) for each in module.problems]
     if module.module and module.module.metadata.deleting and not module.gone:
         message = "the Module is deleted, and unloads nothing until deletionProtection is false"
@@ -103,7 +103,8 @@ def of_module(module: ResolvedModule) -> list[Problem]:
     for upgrade in [each for each in rollout.nodes if not each.repair][:MAX_DETAILS]:
         reason = "RollingBack" if upgrade.rolling_back else "RollingOut"
         message = f"{upgrade.node} is {upgrade.phase}: {upgrade.waiting_for}"
-        found.append(Problem(reason, message.removesuffix(": ")))
+        holds_release = upgrade.node not in own_faults
+        found.append(Problem(reason, message.removesuffix(": "), holds_release=holds_release))
     return found
 
 
@@ -129,7 +130,7 @@ def conditions(
     broken, others = _split(nodes, own_faults)
     excused = [replace(each, holds_release=False) for each in of_nodes(broken)]
     notes = [each for each in problems if each.reason in _NOTES]
-    found = [*of_module(module), *of_nodes(others), *excused]
+    found = [*of_module(module, own_faults), *of_nodes(others), *excused]
     found += (each for each in problems if each not in notes)
     found.sort(key=lambda each: not each.holds_release)
     failures = [each for each in found if each.failed]

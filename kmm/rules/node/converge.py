@@ -73,6 +73,7 @@ def converge(
         loaded = None
     pulls = [replacement] if replacement.images else ahead
     pull_plan = pulling.plan_pulls(module, node, pulls, selection.blocking)
+    pull_wait = pull_plan.reason
 
     plugin_wait = describe.plugin_wait(module, node, selection, service)
     unload_unrecorded = loaded is None and node.recorded is not None
@@ -82,7 +83,7 @@ def converge(
         or (transition.reason if isinstance(transition, AwaitReboot) else None)
         or describe.kept_for_users(module, node, selection, service, label_plan)
         or work.reason
-        or pull_plan.reason
+        or pull_wait
         or plugin_wait
         or handing_over
         or describe.at_rest(module, node, decision, loaded, service)
@@ -116,6 +117,7 @@ def converge(
         polls=work.needs_live_read and reason.state is State.WAITING_FOR_HOLDERS,
         kept=label_plan.kept,
         pulled=all(each.is_done(node) for each in pulls),
+        pull_failure=pull_wait.detail if pull_wait and pull_wait.state is State.PULL_FAILED else "",
         findings=tuple(found for each in pulls for found in each.findings(module, node)),
         images=_images(module, node, wanted, *(each.entry for each in pulls if each.due), loaded),
     )

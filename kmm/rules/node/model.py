@@ -261,6 +261,7 @@ class NodePlan(Struct, frozen=True):
     """The DaemonSet that should have left the node, and stays for the users of its devices."""
     pulled: bool = False
     """The images that its next step needs are on the node, and have passed the check."""
+    pull_failure: str = ""
     findings: tuple[Finding, ...] = ()
     """What the check has against them."""
     images: tuple[ImageSpec, ...] = ()

@@ -11,7 +11,7 @@ from kmm.rules.node.assignment import (
 from kmm.rules.rollout.judge import UpgradingNode
 from kmm.rules.states import State
 
-_BROKEN = (State.LOAD_FAILED, State.PLUGIN_FAILED, State.STARTING_PLUGIN)
+NOT_COMING_UP = (State.LOAD_FAILED, State.PLUGIN_FAILED, State.STARTING_PLUGIN)
 
 
 def of(node: UpgradingNode) -> Baseline:
@@ -22,7 +22,7 @@ def of(node: UpgradingNode) -> Baseline:
         return Baseline(
             node.devices < best, node.devices, max(node.devices, best), dependents, True
         )
-    is_broken = plan.state in _BROKEN
+    is_broken = plan.state in NOT_COMING_UP
     return Baseline(is_broken, 0 if is_broken else best, best, dependents)
 
 

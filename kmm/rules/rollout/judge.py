@@ -107,6 +107,10 @@ def judge_check(
 ) -> Failed | NoVerdict | None:
     """Judge a node that still serves by what it has found against the next image, if anything."""
     turn, findings = node.plan.turn, node.plan.findings
+    if turn and turn.repair and node.plan.pull_failure:
+        # Unlike a missing image of the spec's, this is no reason for other nodes to wait.
+        why = f"its {turn.repair} needs an image: {node.plan.pull_failure}"
+        return no_verdict(module, assignment, why, now)
     if not (turn and findings):
         return None
     if not pulling.blames_image(findings):

@@ -19,7 +19,7 @@ class Urgency(IntEnum):
     """It has no working driver, and so nothing to lose."""
     UPGRADE = auto()
     POOR_WITNESS = auto()
-    """It would be a canary, and lacks devices, so it could prove nothing."""
+    """It is unhealthy, or would be a canary and lacks devices, so it could prove nothing."""
 
 
 class Pending(NamedTuple):

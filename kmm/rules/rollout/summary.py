@@ -25,6 +25,7 @@ from kmm.rules.module.revisions import (
 from kmm.rules.node.assignment import Purpose
 from kmm.rules.node.health import Vitals
 from kmm.rules.node.model import NodePlan
+from kmm.rules.rollout.baseline import NOT_COMING_UP
 from kmm.rules.rollout.outbreaks import Suspicion, suspicion_of
 from kmm.rules.rollout.pending import Pending, PendingNodes, Urgency
 from kmm.rules.rollout.snapshot import NodeSnapshot
@@ -51,6 +52,7 @@ class Trait(Enum):
     """It is outdated, and a rollout cannot start on it now."""
     UPGRADING = auto()
     """It has an upgrade, or is just being given one."""
+    ROLLING_BACK = auto()
     AWAITS_BOOT = auto()
     """It needs a canary's proof, and can only move when it boots."""
     HAS_SERVED = auto()
@@ -114,10 +116,11 @@ class NodeResult(NamedTuple):
     def has_own_fault(self) -> bool:
         """Whether what is shown is no edit's doing, and so holds no release up."""
         state = self.shown.state
-        # A node that was broken before its upgrade cannot fail the new revision.
-        was_broken = Trait.OWN_FAULT in self.traits and Trait.UPGRADING in self.traits
-        is_own = was_broken or bool(self.vitals.own_fault)
-        return state in OWN_FAULTS or (is_own and state in _SYMPTOMS)
+        if Trait.OWN_FAULT in self.traits and Trait.UPGRADING in self.traits:
+            # It cannot fail the new revision, so its deadline and its way back tell nothing.
+            is_going_back = Trait.ROLLING_BACK in self.traits and state is not State.NEEDS_REBOOT
+            return is_going_back or state in (*OWN_FAULTS, *NOT_COMING_UP)
+        return state in OWN_FAULTS or bool(self.vitals.own_fault and state in _SYMPTOMS)
 
 
 class NodesBy(dict[G, set[str]], Generic[G]):
@@ -244,6 +247,7 @@ def result_of(snapshot: NodeSnapshot, key: Key) -> NodeResult:
         Trait.WANTED: wanted,
         Trait.AVAILABLE: wanted and same_driver(wanted, loaded),
         Trait.UPGRADING: upgrade,
+        Trait.ROLLING_BACK: upgrade and upgrade.purpose is Purpose.ROLLBACK,
         Trait.OUTDATED: outdated,
         Trait.SKIPPED: module.rolling and held in _PASSED_OVER and outdated,
         Trait.AWAITS_BOOT: view.moves_at_boot and needs_proof and held in _ONLY_AT_BOOT,
@@ -256,7 +260,7 @@ def result_of(snapshot: NodeSnapshot, key: Key) -> NodeResult:
         Trait.DESELECTED_BY_EDIT: decision.selection.held and decision.selection.by_edit,
         Trait.FAULTY: is_faulty,
         Trait.UNHEALTHY: assignment and assignment.unhealthy,
-        Trait.OWN_FAULT: assignment and assignment.unhealthy and assignment.unhealthy.own_fault,
+        Trait.OWN_FAULT: _has_own_fault(plan),
         Trait.PAUSED: held is State.PAUSED,
         Trait.REMOVAL_HELD: held is State.REMOVAL_HELD,
     }
@@ -282,6 +286,11 @@ def result_of(snapshot: NodeSnapshot, key: Key) -> NodeResult:
     )
 
 
+def _has_own_fault(plan: NodePlan) -> bool:
+    assignment = plan.decision.assignment
+    return bool(assignment and assignment.unhealthy and assignment.unhealthy.own_fault)
+
+
 def _pending(snapshot: NodeSnapshot, key: Key, plan: NodePlan) -> Pending | None:
     module, turn, node = snapshot.resolve(key), plan.turn, snapshot.node
     if turn is None or taints.upgraded_by(node) not in (None, key):
@@ -298,6 +307,8 @@ def _pending(snapshot: NodeSnapshot, key: Key, plan: NodePlan) -> Pending | None
         urgency = Urgency.REPAIR
     elif same_revision(plan.revision, turn.goal):
         urgency = Urgency.UNVERIFIED
+    elif _has_own_fault(plan) and not plan.decision.holds_load:
+        urgency = Urgency.POOR_WITNESS  # It may well use up its deadline, so the others go first.
     elif plan.revision.is_empty or plan.state is State.LOAD_FAILED or plan.decision.holds_load:
         urgency = Urgency.BROKEN
     elif canary and snapshot.device_names(key) and devices.offered < max(devices.best, 1):

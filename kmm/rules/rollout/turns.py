@@ -42,7 +42,7 @@ def with_turn(
         return replace(decision, reason=skipped)
     if stranding := _reboot_would_strand(module, node, turn):
         return replace(decision, reason=stranding)
-    if not module.drain and node.blocking_upgrade and disturbs_users(module, node, turn):
+    if _waits_for_jobs(module, node, turn):
         pods = name_users(node.blocking_upgrade)
         return replace(
             decision, reason=Reason(State.WAITING_FOR_HOLDERS, f"{pods}; {HOW_TO_FINISH}")
@@ -106,6 +106,10 @@ def is_marked_for_removal(node: Node) -> bool:
     return tainted or node.metadata.deleting
 
 
+def _waits_for_jobs(module: ResolvedModule, node: ModuleOnNode, turn: Turn) -> bool:
+    return bool(not module.drain and node.blocking_upgrade and disturbs_users(module, node, turn))
+
+
 def _next_turn(module: ResolvedModule, node: ModuleOnNode, assignment: Assignment) -> Turn | None:
     group, ledger = group_of(node.node), module.ledger_to_go_by
     runs, spec, safe = assignment.revision, module.current(node.node), ledger.safe(group)
@@ -138,7 +142,8 @@ def _with_repair(
     step = repair.next_step(module, replace(node, assignment=assignment))
     was_in_vain = isinstance(assignment.verdict, NoVerdict) and not assignment.verdict.yielded
     is_held = module.stopped or was_in_vain or (rollout and rollout.next_window)
-    if step and (turn is None or (turn.purpose is Purpose.UPGRADE and is_held)):
+    is_busy = turn and _waits_for_jobs(module, node, turn)
+    if step and (turn is None or (turn.purpose is Purpose.UPGRADE and (is_held or is_busy))):
         return Turn(assignment.revision, assignment.revision, Purpose.REPAIR, step)
     return turn
 
