@@ -14,7 +14,7 @@ from pathlib import Path
 
 from kmm.manager import logs
 from kmm.sandbox import SandboxError
-from tests.bench import hardships, kernels, scenarios, upgrades
+from tests.bench import hardships, kernels, recovery, scenarios, upgrades
 from tests.bench.rig import Operator, open_rig, say
 
 ROOT = Path(__file__).parents[2]
@@ -24,6 +24,7 @@ SCENARIOS = {
     for each in (
         *(scenarios.fleet, scenarios.modules, scenarios.churn),
         *(upgrades.upgrade, upgrades.urgent, kernels.patch_day),
+        *(recovery.power_cut, recovery.settled),
         *(hardships.restarts, hardships.regexps, hardships.render),
     )
 }
@@ -81,6 +82,7 @@ def _arguments():
     add("scenarios", nargs="*", metavar="SCENARIO", help="fleet by default")
     add("--nodes", type=_count, default=100, metavar="N")
     add("--modules", type=_count, default=200, help="for modules: 200 by default")
+    add("--upgraded", type=_count, metavar="N", help="for upgrade: stop after so many nodes")
     add("--cycles", type=_count, default=10_000, help="for churn: 10000 by default")
     add(
         "--against",

@@ -19,14 +19,14 @@ def patch_day(rig, size):
     add_recipe(rig)
     rig.create(build.module(moduleLoader=build.loader(TEMPLATE, build=BUILD), dra=build.dra()))
     wait_served(rig, "gpu", len(nodes))
-    without = _memory_at_rest(rig)
+    without = rig.memory_at_rest()
     updates = {"prepare": True, "holdReboots": "72h"}
     with rig.metered() as cost:
         rig.patch("Module", "gpu", {"spec": {"kernelUpdates": updates}})
-        rig.wait("the watchers", lambda: _condition(rig) == "NoComingKernel")
+        rig.wait("the watchers", lambda: kernels_condition(rig) == "NoComingKernel")
     yield "turning kernelUpdates on, writes", cost.writes
     yield "turning kernelUpdates on, CPU (s)", cost.cpu
-    yield "watching, added memory (MiB)", _memory_at_rest(rig) - without
+    yield "watching, added memory (MiB)", rig.memory_at_rest() - without
 
     with rig.metered() as cost:
         for number, node in enumerate(nodes):
@@ -51,16 +51,7 @@ def patch_day(rig, size):
     yield "patch day, builds a kernel", builds / len({node.kernel for node in nodes})
 
 
-def _memory_at_rest(rig):
-    """A new process, so that what an install has left in the allocator hides nothing."""
-    rig.settle()
-    rig.manager.stop()
-    rig.start()
-    rig.settle()
-    return rig.memory("VmRSS")
-
-
-def _condition(rig):
+def kernels_condition(rig):
     conditions = rig.get("Module", "gpu")["status"]["conditions"]
     found = next((each for each in conditions if each["type"] == "KernelsPrepared"), {})
     return found.get("reason")

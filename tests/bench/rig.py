@@ -183,6 +183,14 @@ class Rig(Objects):
         status = Path(f"/proc/{self.manager.process.pid}/status").read_text()
         return int(re.search(rf"{kind}:\s*(\d+)", status)[1]) / 1024
 
+    def memory_at_rest(self):
+        """A new process, so that what an install has left in the allocator hides nothing."""
+        self.settle()
+        self.manager.stop()
+        self.start()
+        self.settle()
+        return self.memory("VmRSS")
+
     def writes_since(self, known):
         """Count the writes after so many, by verb and resource, with refused ones apart."""
         made = self.writes()[known:]

@@ -38,15 +38,17 @@ def upgrade(rig, size):
         rig.create(dra_module("gpu", upgradePolicy=ROLLING))
         wait_served(rig, "gpu", len(nodes))
     with rig.metered() as rolling:
-        _upgrade(rig, "gpu", "v2", nodes, taints)
-    for what, cost in (("install", install), ("upgrade", rolling)):
+        if size.upgraded:
+            _upgrade_some(rig, size.upgraded, taints)
+        else:
+            _upgrade(rig, "gpu", "v2", nodes, taints)
+    done = len(taints.lifted_at)
+    for what, cost, count in (("install", install, len(nodes)), ("upgrade", rolling, done)):
         yield f"{what}, time (s)", cost.seconds
-        yield f"{what}, CPU a node (ms)", 1000 * cost.cpu / len(nodes)
-        yield f"{what}, writes a node", cost.writes / len(nodes)
+        yield f"{what}, CPU a node (ms)", 1000 * cost.cpu / count
+        yield f"{what}, writes a node", cost.writes / count
     for kind, count in rolling.writes_by_kind.most_common():
-        yield f"upgrade, writes a node: {kind}", count / len(nodes)
-    yield "upgrade / install, time", rolling.seconds / install.seconds
-    yield "upgrade / install, CPU", rolling.cpu / install.cpu
+        yield f"upgrade, writes a node: {kind}", count / done
     yield "upgrade, median time that a node is tainted (s)", median(taints.seconds)
     yield "upgrade, peak memory (MiB)", rig.memory()
 
@@ -97,6 +99,15 @@ def _has_begun(rig, name):
 
 def _last(node, what):
     return max(each.time for each in node.history if each.what == what)
+
+
+def _upgrade_some(rig, count, taints):
+    """An edit has every node planned anew. That is part of the cost, however few follow."""
+    rig.patch("Module", "gpu", {"spec": {"moduleLoader": loader("gpu", "v2")}})
+    rig.wait(f"{count} nodes to be upgraded", lambda: len(taints.lifted_at) >= count)
+    # A pause would have all the others pull, so the pass is ended by an image that is not there.
+    rig.fleet.faults.missing_image("*:v2")
+    rig.wait("the last nodes", lambda: not taints.since)
 
 
 def _upgrade(rig, name, version, nodes, taints):
