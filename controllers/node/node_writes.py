@@ -11,6 +11,7 @@ from informers.resource import Key
 from informers.writes import Action, Patch, Write
 from kmm import labels
 from kmm.api.core import NODES, Json, Node
+from kmm.manifests.settings import Settings
 from kmm.rules import taints
 from kmm.rules.module.revisions import NOTHING
 from kmm.rules.node import node_taints
@@ -32,6 +33,7 @@ def patch_node(
     snapshot: NodeSnapshot,
     plans: Mapping[Key, NodePlan],
     upgrades: Mapping[Key, UpgradeStep],
+    settings: Settings,
     now: datetime,
 ) -> Iterator[Write]:
     """Labels, annotations and taints change in one patch, so that they always agree."""
@@ -48,7 +50,7 @@ def patch_node(
     for key in plans if after is not before else ():
         for action in actions.of_health(snapshot, key, before, after):
             done.setdefault(key, []).append(action)
-    after = node_taints.with_quarantine(_with_startup_taints(seen, snapshot, after, done))
+    after = node_taints.with_quarantine(_with_startup_taints(seen, snapshot, after, settings, done))
     after = node_taints.with_autoscaler_annotations(_without_spent_retry(after))
     yield from _write_condition(before, after, snapshot, seen.modules, now)
 
@@ -63,7 +65,11 @@ def patch_node(
 
 
 def _with_startup_taints(
-    seen: Observation, snapshot: NodeSnapshot, node: Node, done: dict[Key, list[Action]]
+    seen: Observation,
+    snapshot: NodeSnapshot,
+    node: Node,
+    settings: Settings,
+    done: dict[Key, list[Action]],
 ) -> Node:
     served = {} if seen.unread else startup_taints.served(snapshot, seen.modules)
     for taint, (key, *_) in served.items():
@@ -71,7 +77,11 @@ def _with_startup_taints(
         done.setdefault(key, []).append(actions.action("untaint", why, snapshot, key, taint=taint))
     if node is seen.node:
         return node_taints.without_taints(node, served)
-    returning = startup_taints.returning(snapshot, seen.node, node)
+    returning = {
+        taint: key
+        for taint, key in startup_taints.returning(snapshot, seen.node, node).items()
+        if not settings.would_keep_manager_off(node.metadata.name, taint)
+    }
     for taint, key in returning.items():
         why = "the node has rebooted"
         done.setdefault(key, []).append(actions.action("taint", why, snapshot, key, taint=taint))

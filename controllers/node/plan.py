@@ -51,7 +51,7 @@ def plan_work(
     writes = [
         *config.writes,
         *_remove_stale_slices(seen, snapshot, plans),
-        *patch_node(seen, snapshot, plans, upgrades, now),
+        *patch_node(seen, snapshot, plans, upgrades, settings, now),
         *(write for key, plan in plans.items() for write in pods.for_steps(key, plan)),
         *(write for key, step in upgrades.items() for write in pods.for_upgrade(key, step)),
     ]

@@ -71,7 +71,9 @@ class PodWrites(Struct, frozen=True):
         snapshot, module = self.snapshot, self.snapshot.resolve(key)
         for spent in step.spent_checks:
             if pods.awaits_deletion(spent.metadata):
-                yield from self._stop(key, StopPod(spent, StopMode.DELETE, "the check is over"))
+                has_ended = pods.exit_of(spent) is not None
+                over = StopPod(spent, StopMode.DELETE, "the check is over", has_ended)
+                yield from self._stop(key, over)
         if step.check_to_start:
             yield from self._check(key, step.check_to_start)
         if step.log_reader_to_start and (entry := snapshot.plan(key).wanted):

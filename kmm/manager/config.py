@@ -68,6 +68,8 @@ class Config(msgspec.Struct, frozen=True):
             proxy=proxy_variables(env),
             kubelet_root_dir=self.kubelet_root_dir.rstrip("/"),
             managed=env.get("KMM_MANAGED") in _GO_TRUE,
+            own_node=env.get("NODE_NAME", ""),
+            startup_taints=tuple(env.get("KMM_STARTUP_TAINTS", "").split()),
         )
 
 

@@ -80,12 +80,11 @@ def daemon_set(
     )
     marks = {labels.MODULE_NAME: module.name, labels.ROLE: role}
     node_selector = {labels.plugin_target(*module, role): ""}
-    tolerations = [*spec.pod_tolerations, taints.UPGRADING, taints.QUARANTINED]
+    # A tainted node stays ready only for its device users, who need the DRA driver back.
+    further = taints.NO_SCHEDULE if has_loader and role == "dra" else taints.QUARANTINED
+    tolerations = [*spec.pod_tolerations, taints.UPGRADING, further]
     if has_loader:
         node_selector[labels.ready(*module)] = ""
-        if role == "dra":
-            # A tainted node stays ready only for its device users, who need the driver back.
-            tolerations.append(taints.NO_SCHEDULE)
     schedule = labels.version_schedule_pod(*module)
 
     container = presets.container | _container(role, plugin.container)

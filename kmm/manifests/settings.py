@@ -19,3 +19,10 @@ class Settings:
     managed: bool = False
     """The cluster is a spoke: its hub makes the images, and is told of its kernels."""
     kubelet_root_dir: str = KUBELET_ROOT_DIR
+    own_node: str = ""
+    startup_taints: tuple[str, ...] = ()
+    """The keys of those that the manager's own Pod tolerates."""
+
+    def would_keep_manager_off(self, node: str, startup_taint: str) -> bool:
+        """Only the manager lifts the taint, so one node must always be open to its next Pod."""
+        return node == self.own_node and startup_taint not in self.startup_taints

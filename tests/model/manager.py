@@ -29,11 +29,11 @@ SETTINGS = Settings("worker:1", "build", "sign", 0, "spc_t", "/lib/firmware", 0)
 
 
 class Manager:
-    def __init__(self, world):
+    def __init__(self, world, settings=SETTINGS):
         self.world = world
         client = Client(world.storage)
         cache = Cache(client)
-        self.caches = Caches(cache, SETTINGS)
+        self.caches = Caches(cache, settings)
         results = NodeResults(self.caches)
         self._heard = {reflector.store: 0 for reflector in cache.reflectors}
         self._changes, self._timers, self.queue = [], {}, {}
@@ -52,7 +52,7 @@ class Manager:
             RolloutReconciler(*shared, writer(), clock),
         ]
         of_nodes = [
-            NodeReconciler(*shared, writer(), SETTINGS, clock),
+            NodeReconciler(*shared, writer(), settings, clock),
             PodNodeLabelReconciler(*shared, writer()),
         ]
         self.node_reconciler = of_nodes[0]

@@ -1,9 +1,12 @@
 """A driver that breaks after its rollout: what is said, what is kept off, what is repaired."""
 
+from dataclasses import replace
+
 import pytest
 
 from kmm import labels
 from tests.model.cluster import loader, plugin
+from tests.model.manager import SETTINGS, Manager
 from tests.model.objects import READY, STARTUP_TAINT, condition, labels_of, rollout_of, taints_of
 from tests.model.story import DefaultStory, Story
 from tests.model.test_checks import pods_ever
@@ -159,6 +162,18 @@ def test_the_startup_taint_returns_after_a_reboot_until_the_driver_serves_and_is
     story.run(after=300)
     assert not has_taint(story, name, STARTUP_TAINT)
     assert not story.has_a_health_check()
+
+
+@pytest.mark.parametrize("tolerated", [(), (STARTUP_TAINT,)])
+def test_it_returns_to_the_managers_own_node_only_if_the_manager_tolerates_it(tolerated):
+    story = Story(2, startupTaint=STARTUP_TAINT)
+    settings = replace(SETTINGS, own_node=story.nodes[0], startup_taints=tolerated)
+    story.manager = Manager(story.world, settings)
+    story.world.broken_images.add("gpu:v1")
+    for name in story.nodes:
+        story.boot(name)
+    story.run()
+    assert [has_taint(story, n, STARTUP_TAINT) for n in story.nodes] == [bool(tolerated), True]
 
 
 def test_a_taint_that_has_returned_goes_with_its_module():

@@ -108,6 +108,7 @@ def test_a_load_and_an_unload_leave_the_records_that_vendors_read(cluster):
     loaded = entries(cluster, node, "status")["gpu"]
     assert loaded.pop("lastTransitionTime")
     assert loaded.pop("firmwareFolder") == "/lib/firmware"
+    assert loaded.pop("digest").startswith("sha256:")
     assert loaded == wanted | {"bootId": node.boot_id, "unloadFrom": "Record"}
     assert our_labels(cluster, node) == {
         **asked,

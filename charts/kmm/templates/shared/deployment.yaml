@@ -121,6 +121,11 @@ spec:
             - name: KMM_MANAGED
               value: "1"
             {{- end }}
+            - name: NODE_NAME
+              valueFrom:
+                fieldRef: {fieldPath: spec.nodeName}
+            - name: KMM_STARTUP_TAINTS
+              value: {{ include "kmm.startupTaints" . | fromYamlArray | join " " | quote }}
             - name: RELATED_IMAGE_BUILD
               value: {{ $controller.buildImage | quote }}
             - name: RELATED_IMAGE_SIGN
