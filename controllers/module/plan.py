@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from controllers.helpers.status import set_status
 from controllers.module import revisions
+from informers.resource import Partial
 from informers.writes import Action, Delete, Event, Write, add_finalizer, remove_finalizers
 from kmm import labels
 from kmm.api.module import MODULES, Condition, Counts, Module, NodeFaults
@@ -31,16 +32,20 @@ class Findings:
 
 
 def plan_admission(
-    module: ResolvedModule, stored: Sequence[Revision], in_use: Set[str | PluginRevision] | None
+    module: ResolvedModule,
+    stored: Sequence[Revision],
+    in_use: Set[str | PluginRevision] | None,
+    namespace: Partial | None,
 ) -> Iterator[Write]:
     """No node gets anything until the finalizer is there and the revision is recorded."""
     assert module.module is not None
     if not module.module.metadata.deleting:
         for patch in add_finalizer(MODULES, module.module, labels.MODULE_FINALIZER):
             yield Write(patch, [module.key])
-    yield from revisions.disown(module.module, stored)
+    if namespace:
+        yield from revisions.reown(module.module, stored, namespace)
     if not module.problems:
-        yield from revisions.record(module.module, module.snapshot, stored)
+        yield from revisions.record(module.module, module.snapshot, stored, namespace)
     if in_use is not None:
         yield from revisions.prune(module.module, stored, in_use, module.findings)
 

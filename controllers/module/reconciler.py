@@ -19,7 +19,7 @@ from informers.client import Client, NotServedError
 from informers.resource import Key
 from informers.writes import Delete, Write
 from kmm import labels
-from kmm.api.core import DAEMON_SETS, PODS, Pod
+from kmm.api.core import DAEMON_SETS, NAMESPACES, PODS, Pod
 from kmm.api.dra import DEVICE_CLASSES
 from kmm.api.images import MICS
 from kmm.api.module import Counts, Module
@@ -114,7 +114,11 @@ class ModuleReconciler:
         if len(stored) > revisions.HISTORY and not module.frozen:
             with self._results.summary(module) as summary:
                 in_use = summary.drivers.keys() | summary.plugins.keys()
-        return list(plan_admission(module, stored, in_use)), []
+        namespace = None
+        if not module.problems and revisions.need_namespace(module.snapshot, stored):
+            named = f"metadata.name={module.key.namespace}"
+            namespace = next(self._client.list(NAMESPACES, fields=named), None)
+        return list(plan_admission(module, stored, in_use, namespace)), []
 
     def _plan_deletion(self, module: ResolvedModule) -> tuple[list[Write], list[Problem]]:
         """The finalizer goes when the summary, and then the server, show nothing left."""

@@ -1,14 +1,17 @@
 """Keeps a Module's revisions as ControllerRevisions, for the nodes that run an old one. Pure.
 
-They have no owner. A foreground deletion takes at once all that the Module owns, while jobs may
-still need a plugin that only an earlier revision describes.
+Their owner is the Namespace. A foreground deletion takes at once all that the Module owns, while
+jobs may still need a plugin that only an earlier revision describes. And one without any owner
+would be adopted, and then pruned, by a DaemonSet that selects the Module's label.
 """
 
 from collections.abc import Iterator, Sequence, Set
 from datetime import datetime, timedelta
 
+from informers.resource import Partial
 from informers.writes import Action, Delete, Patch, Write
 from kmm import labels
+from kmm.api.core import NAMESPACES, Json
 from kmm.api.module import Module
 from kmm.api.revision import REVISIONS, Revision, Snapshot
 from kmm.rules import controller_revisions, names
@@ -21,7 +24,14 @@ TIME_TO_RESTORE = timedelta(hours=1)
 """A backup may bring the revisions back before their Module."""
 
 
-def record(module: Module, snapshot: Snapshot, have: Sequence[Revision]) -> Iterator[Write]:
+def need_namespace(snapshot: Snapshot, have: Sequence[Revision]) -> bool:
+    """Whether one is about to be given its owner."""
+    return all(each.data != snapshot for each in have) or any(map(_has_another_owner, have))
+
+
+def record(
+    module: Module, snapshot: Snapshot, have: Sequence[Revision], namespace: Partial | None
+) -> Iterator[Write]:
     """Make the snapshot the newest revision."""
     meta, number = module.metadata, max((each.revision for each in have), default=0) + 1
     about = {"module": str(meta.key), "revision": snapshot.driver, "number": number}
@@ -30,21 +40,32 @@ def record(module: Module, snapshot: Snapshot, have: Sequence[Revision]) -> Iter
         if known.revision < number - 1:
             yield Write(Patch(REVISIONS, known, {"revision": number}), [meta.key], [action])
         return
+    if namespace is None:
+        return
     metadata = {
         "name": names.unique(meta.name, meta.uid, snapshot),
         "namespace": meta.namespace,
         "labels": {labels.MODULE_NAME: meta.name, labels.MODULE_NAMESPACE: meta.namespace},
+        "ownerReferences": _owners(namespace),
     }
     create = controller_revisions.create(REVISIONS, metadata, number, snapshot)
     yield Write(create, [meta.key], [action])
 
 
-def disown(module: Module, have: Sequence[Revision]) -> Iterator[Write]:
-    """In the first two stored formats, the Module owns its revisions."""
-    for each in have:
-        if each.metadata.controller and not each.metadata.deleting:
-            patch = Patch(REVISIONS, each, {"metadata": {"ownerReferences": None}})
-            yield Write(patch, [module.metadata.key], independent=True)
+def reown(module: Module, have: Sequence[Revision], namespace: Partial) -> Iterator[Write]:
+    """In the first two stored formats the Module owns its revisions, and after a restore nobody."""
+    for each in filter(_has_another_owner, have):
+        patch = Patch(REVISIONS, each, {"metadata": {"ownerReferences": _owners(namespace)}})
+        yield Write(patch, [module.metadata.key], independent=True)
+
+
+def _has_another_owner(revision: Revision) -> bool:
+    owner = revision.metadata.controller
+    return not revision.metadata.deleting and (owner is None or owner.kind != NAMESPACES.kind)
+
+
+def _owners(namespace: Partial) -> list[Json]:
+    return [NAMESPACES.as_owner(namespace) | {"blockOwnerDeletion": False}]
 
 
 def abandoned_at(revision: Revision) -> datetime:

@@ -95,7 +95,9 @@ class Storage:
         if path == "/apis/resource.k8s.io":
             return SimpleNamespace(data=b'{"versions": [{"version": "v1"}]}')
         parts = path.split("/")[3 if path.startswith("/api/") else 4 :]
-        plural, name, part = (*parts[2 * (parts[0] == "namespaces") :], "", "")[:3]
+        plural, name, part = (*parts[2 * (parts[0] == "namespaces" and len(parts) > 2) :], "", "")[
+            :3
+        ]
         if name and name not in self[plural]:
             raise ApiError(404, "not found")
         if method == "GET":

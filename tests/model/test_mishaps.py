@@ -11,7 +11,7 @@ from kmm.cli.plan.model import Action
 from kmm.cli.plan.nodes import change_on
 from tests.model.cluster import SELECTOR, loader, plugin
 from tests.model.kube_controllers import collect_garbage
-from tests.model.objects import GPU
+from tests.model.objects import GPU, owner_of
 from tests.model.story import DefaultStory
 from tests.model.test_defaults import ever_tainted, forget_resources
 from tests.model.world import DEVICES, Defect
@@ -210,9 +210,8 @@ def test_a_job_gets_a_dropped_plugin_back_from_a_manager_that_starts_in_a_foregr
 
 def test_revisions_outlive_a_module_that_is_removed_by_force_for_an_hour():
     story = DefaultStory(1)
-    assert not any(
-        "ownerReferences" in r["metadata"] for r in story.world["controllerrevisions"].values()
-    )
+    (revision,) = story.world["controllerrevisions"].values()
+    assert owner_of(revision)["kind"] == "Namespace"
     story.storage.patch("modules", "gpu", {"metadata": {"finalizers": None}})
     story.delete()
     story.run()

@@ -82,6 +82,7 @@ class World:
     def __init__(self):
         self.now = datetime(2030, 1, 1, tzinfo=UTC)
         self.storage = Storage(lambda: self.now)
+        self.storage.create("namespaces", {"metadata": {"name": NAMESPACE}})
         self.machines = {}
         self.ids = map(str, itertools.count(1))
         self.missing_images = set()
