@@ -32,7 +32,7 @@ from kmm.rules.images.kernels import ARCHITECTURE_LABEL, architecture_of
 from kmm.rules.module import kernel_check, preflight
 from kmm.rules.module.preflight import Result
 from kmm.rules.module.resolved import ResolvedModule
-from kmm.rules.module.revisions import same_driver
+from kmm.rules.module.revisions import same_revision
 from kmm.rules.node.assignment import Assignment, assignment_of
 from kmm.rules.text import truncate
 
@@ -70,12 +70,17 @@ class PreflightReconciler:
             Watch(self._preflights, itself),
             Watch(self._caches.modules, self._after_module_change),
             Watch(self._caches.nodes, after_node, delay=COALESCE_SECONDS, predicate=after_node),
+            Watch(self._caches.revisions, each(lambda _: self._all()), delay=COALESCE_SECONDS),
             Watch(self._caches.mics, each(_preflight_of), delay=0.2),
             Watch(self._caches.pods, each(_preflight_of), delay=0.2),
         ]
 
     def _after_module_change(self, old: Module | None, new: Module | None) -> list[Key]:
-        return self._all() if edited(old, new) or _relabelled(old, new) else []
+        def has_stopped(module: Module | None) -> bool:
+            return bool(module and ResolvedModule(module.metadata.key, module).stopped)
+
+        has_changed = edited(old, new) or _relabelled(old, new)
+        return self._all() if has_changed or has_stopped(old) != has_stopped(new) else []
 
     def _after_node_change(self, old: Node | None, new: Node | None) -> list[Key]:
         is_reassigned = old and new and old.metadata.annotations != new.metadata.annotations
@@ -111,27 +116,31 @@ class PreflightReconciler:
         modules = [module.metadata for module in self._caches.modules.all()]
         absent = preflight.absent_modules(validation.spec, modules)
         plans = dict.fromkeys(absent, ModulePlan(Result("Failure", "there is no such Module")))
+        nodes = [self._caches.migrated(node) for node in self._caches.nodes.all()]
         for meta in modules:
             if preflight.covers(validation.spec, meta):
                 module = self._caches.resolve(meta.key)
-                plan = plan_module(validation, module, self._held(module), configs)
+                plan = plan_module(validation, module, drivers_held(module, nodes), configs)
                 plans[meta.key] = plan_checks(
                     validation, module, plan, checks, self._settings, datetime.now(UTC)
                 )
         return plans
 
-    def _held(self, module: ResolvedModule) -> dict[str, set[str]]:
-        """Return, by architecture, the drivers that the nodes have or could be rolled back to."""
-        held: dict[str, set[str]] = {}
-        for node in self._caches.nodes.all():
-            own = assignment_of(self._caches.migrated(node), module.key) or Assignment()
-            revisions = (own.revision, own.upgrade.fallback) if own.upgrade else (own.revision,)
+
+def drivers_held(module: ResolvedModule, nodes: Iterable[Node]) -> dict[str, set[str]]:
+    """Return, by architecture, the drivers that the nodes have or could be rolled back to."""
+    held: dict[str, set[str]] = {}
+    for node in nodes:
+        own = assignment_of(node, module.key) or Assignment()
+        revisions = [own.revision, own.upgrade.fallback] if own.upgrade else [own.revision]
+        is_selected = names.matches(module.spec.selector, node.metadata.labels)
+        if is_selected:
             # A node that an edit changes nothing for is about to be assigned the spec.
-            earlier = (each for each in revisions if not same_driver(each, module.current(node)))
-            drivers = {each.id.driver for each in earlier if each.config}
-            if drivers or names.matches(module.spec.selector, node.metadata.labels):
-                held.setdefault(architecture_of(node), set()).update(drivers)
-        return held
+            revisions = [r for r in revisions if not same_revision(r, module.current(node))]
+        drivers = {each.id.driver for each in revisions if each.config}
+        if drivers or is_selected:
+            held.setdefault(architecture_of(node), set()).update(drivers)
+    return held
 
 
 def plan_module(

@@ -1,6 +1,7 @@
 """Which distribution a kernel's name points to, and whether its nodes can compile for it."""
 
 import re
+from functools import lru_cache
 from typing import NamedTuple
 
 _PREBUILT = "build the image elsewhere, and add a kernel mapping for it"
@@ -28,7 +29,8 @@ _DISTRIBUTIONS = (
         "it lets no Pod load a kernel module; use one of its system extensions",
     ),
     Distribution("Flatcar", r"-flatcar$", f"its nodes have no compiler; {_PREBUILT}"),
-    Distribution("Alpine", r"-\d+-(lts|virt)$", f"it has no DKMS; {_PREBUILT}"),
+    # Arch Linux has -lts kernels too, but counts its builds from 1.
+    Distribution("Alpine", r"-(0-lts|\d+-virt)$", f"it has no DKMS; {_PREBUILT}"),
     Distribution("Amazon Linux 2023", r"\.amzn2023\."),
     Distribution("Amazon Linux 2", r"\.amzn2\."),
     Distribution("Azure Linux", r"\.(azl\d+|cm2)\b"),
@@ -39,14 +41,19 @@ _DISTRIBUTIONS = (
     Distribution("Raspberry Pi OS", r"\+rpt"),
     Distribution("Arch Linux", r"-arch\d"),
     SUSE,
-    Distribution("Debian", r"-(amd64|arm64)(-16k)?$"),
-    Distribution("Ubuntu", r"^\d+\.\d+\.\d+-\d+-[a-z]"),
+    Distribution("Debian", r"-(amd64|arm64|powerpc64le|riscv64|s390x)(-\d+k)?$"),
+    Distribution("Ubuntu", r"^\d+\.\d+\.0-\d+-[a-z]"),
 )
 _BARE_NAME = re.compile(r"[\d.]+\+?")
 
 
+@lru_cache(256)
 def distribution_of(kernel: str) -> Distribution | None:
     return next((each for each in _DISTRIBUTIONS if re.search(each.kernels, kernel)), None)
+
+
+def no_mapping(kernel: str) -> str:
+    return f"no kernel mapping matches {kernel}; {advice(kernel)}".removesuffix("; ")
 
 
 def advice(kernel: str) -> str:

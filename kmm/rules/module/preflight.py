@@ -6,14 +6,15 @@ from typing import Literal, NamedTuple
 from informers.resource import Key, Meta
 from kmm.api.images import ImageSpec, ImageState, MicSpec, ModuleImagesConfig
 from kmm.api.preflight import PreflightSpec
-from kmm.rules.images import image_configs, tags
+from kmm.rules.images import distributions, image_configs, tags
 from kmm.rules.images.kernels import architecture_in
+from kmm.rules.module.ledger import Group
 from kmm.rules.module.resolved import ResolvedModule
 from kmm.rules.names import matches
 from kmm.rules.text import truncate
 
 _WORST_FIRST = ("Failure", "InProgress", "Success")
-_STILL_HELD = "which nodes still hold"
+_STILL_HELD = "which nodes still hold or would get"
 
 
 class Result(NamedTuple):
@@ -43,7 +44,8 @@ def trial_configs(
     """Return a config for each image to try, or the result if it is plain without them.
 
     `held` has, for each architecture of the Module's nodes, the drivers that they are assigned.
-    Until a rollout has moved it on, a node takes its own revision to the new kernel.
+    Until a rollout has moved it on, a node takes its own revision to the new kernel. A node
+    that joins gets what has proven itself, also if no node has that any more.
     """
     kernel = spec.kernel_version.strip().removesuffix("+")
     if module.problems:
@@ -53,14 +55,27 @@ def trial_configs(
     stated, current = architecture_in(kernel), module.revision_id.driver
     images: dict[tuple[str, str], ImageSpec] = {}
     for architecture in [stated] if stated else sorted(held) or [""]:
-        for driver in (current, *sorted(held.get(architecture, ()))):
+        safe = module.ledger_to_go_by.safe(Group(kernel, architecture)) if module.rolling else None
+        on_joining = [safe.id.driver] if safe else []
+        for driver in (current, *sorted(held.get(architecture, ())), *on_joining):
             image = module.image_for(driver, kernel, architecture)
+            if image is None and driver == current:
+                return Result("Failure", truncate(distributions.no_mapping(kernel)))
             if image is None:
-                where = f" in the revision {driver}, {_STILL_HELD}" * (driver != current)
-                return Result("Failure", truncate(f"no kernel mapping matches {kernel}{where}"))
+                why = f"no kernel mapping matches {kernel} in the revision {driver}, {_STILL_HELD}"
+                return Result("Failure", truncate(why))
             images.setdefault((image.image, architecture), image)
+        if safe is None and _admits_no_canary(module):
+            why = f"only an unproven edit maps {kernel}, and its rollout is paused or has stopped"
+            return Result("Failure", truncate(why))
     push = spec.push_built_image
     return [image_configs.config(module.spec, [image], push=push) for image in images.values()]
+
+
+def _admits_no_canary(module: ResolvedModule) -> bool:
+    """A Module that has never served needs none."""
+    has_served = any(each.passed for each in module.findings)
+    return module.rolling and has_served and bool(module.paused or module.stopped)
 
 
 def with_origin(result: Result, module: ResolvedModule, image: ImageSpec) -> Result:
