@@ -93,8 +93,9 @@ def _blind_spot(module: ResolvedModule) -> str:
         return f"{module.key} does not look for coming kernels; set spec.kernelUpdates.prepare"
     conditions = module.module.status.conditions if module.module else ()
     stored = next((each for each in conditions if each.type == overview.CONDITION), None)
-    is_blind = stored is None or overview.NOT_WATCHED in stored.reason + stored.message
-    return f"{module.key}: its kernel watcher has yet to report from some nodes" * is_blind
+    if stored is None or overview.NOT_WATCHED in stored.reason + stored.message:
+        return f"{module.key}: its kernel watcher has yet to report from some nodes"
+    return ""
 
 
 def _row(report: KernelReport) -> tuple[object, ...]:

@@ -62,7 +62,7 @@ def kernel_watcher(module: ResolvedModule, settings: Settings) -> Json:
     # With the Module's label, its Pods would pass for a plugin's, and be cached whole.
     selector = {labels.KERNEL_WATCHER: key.name}
     pod = {
-        "nodeSelector": module.own_selector,
+        **_placement(module),
         "tolerations": (*spec.pod_tolerations, taints.UPGRADING),
         "serviceAccountName": spec.service_account,
         "automountServiceAccountToken": False,
@@ -101,6 +101,21 @@ def kernel_watcher(module: ResolvedModule, settings: Settings) -> Json:
 
 def watcher_name(module: str) -> str:
     return names.unique(f"{module}-kernels", ROLE, module)
+
+
+def _placement(module: ResolvedModule) -> Json:
+    """A node whose removal is held keeps its driver, so it keeps its watcher and its hold too."""
+    selected = [
+        {"key": key, "operator": "In", "values": [value]}
+        for key, value in sorted(module.own_selector.items())
+    ]
+    if not selected:
+        return {}
+    has_driver = [{"key": labels.ready(*module.key), "operator": "Exists"}]
+    either = {"nodeSelectorTerms": [{"matchExpressions": each} for each in (selected, has_driver)]}
+    return {
+        "affinity": {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": either}}
+    }
 
 
 def _container(mode: str, settings: Settings) -> Json:

@@ -24,6 +24,13 @@ def is_held(cluster, node):
     return bool(cluster.list("Pod", labels=labels.HOLD_REBOOT, fields=fields))
 
 
+def watchers_are_updated(cluster, count):
+    [watchers] = cluster.list("DaemonSet")
+    status = watchers["status"]
+    is_current = status.get("observedGeneration") == watchers["metadata"]["generation"]
+    return is_current and status.get("updatedNumberScheduled") == count
+
+
 def prepared(cluster):
     condition = cluster.condition("KernelsPrepared")
     return condition["status"], condition["reason"]
@@ -69,6 +76,15 @@ def test_a_patch_day(cluster):
     assert (listed.returncode, rows) == (3, [(unpatched.kernel, True, "Ready", 4), *expected])
     assert ERROR in report["kernels"][1]["cause"]
     assert [each["node"] for each in report["holds"]] == [unlucky.name]
+
+    # A slip in the selector takes no driver away, so it must lift no hold either.
+    cluster.edit(selector={"typo": "true"})
+    eventually(lambda: "RemovalHeld" in str(cluster.condition("Ready")))
+    eventually(lambda: "typo" in str(cluster.list("DaemonSet")))
+    eventually(lambda: watchers_are_updated(cluster, len(nodes)))
+    eventually(lambda: is_held(cluster, unlucky))
+    cluster.edit(selector={"typo": None})
+    cluster.wait_ready()
 
     cluster.edit(kernelUpdates={"holdReboots": "1s"})
     eventually(lambda: "HoldExpired" in cluster.condition("KernelsPrepared")["message"])

@@ -225,6 +225,23 @@ def test_a_deleted_pod_holds_no_reboot_and_comes_back_unless_the_node_is_drained
     assert (planned.record, len(planned.start)) == (record_of(view.node, KEY), starts)
 
 
+def test_a_pull_that_a_drain_has_ended_says_so_until_the_node_is_uncordoned():
+    def next_pass(view, cordoned):
+        view = replace(view, node=replace(view.node, spec=NodeSpec((), cordoned)))
+        planned = plan(OLD, view)
+        return (
+            with_record(view, planned.record),
+            planned.record.kernels[0].state,
+            len(planned.start),
+        )
+
+    view, seen = after(), []
+    for cordoned in (True, True, False):
+        view, *outcome = next_pass(view, cordoned)
+        seen.append(outcome)
+    assert seen == [["WaitingForNode", 0], ["WaitingForNode", 0], ["Pulling", 1]]
+
+
 @pytest.mark.parametrize(
     ("status", "since", "state"),
     [
@@ -260,6 +277,33 @@ def test_a_hold_expires_and_no_further_kernel_prolongs_it():
     longer = having(module(updates=UPDATES | {"holdReboots": "96h"}), old=EXISTS)
     again = plan(longer, with_record(view, late.record), now=NOW + timedelta(hours=73))
     assert (again.record.held_since, again.record.hold_expired) == (NOW, False)
+
+
+@pytest.mark.parametrize("start", [NOW + timedelta(days=1), NOW.replace(9999, 12, 31)])
+def test_a_start_in_the_future_prolongs_no_hold(start):
+    view = with_record(serving(OLD), replace(plan(OLD).record, held_since=start))
+    assert plan(OLD, view).retry_after == 72 * 3600
+
+
+@pytest.mark.parametrize(
+    ("kernel", "named"),
+    [
+        ("7.0.4-1.azl3", "Azure Linux: add a mapping"),
+        ("7.0.0-9-generic", "Ubuntu: add a mapping"),
+        ("7.0.0-9-powerpc64le", "Debian: add a mapping"),
+        ("7.0.4-0-lts", "Alpine: it has no DKMS"),
+        ("7.0.4-1-lts", ""),
+        ("7.0.4-2-cachyos", ""),
+    ],
+)
+def test_a_kernel_without_a_mapping_has_its_distribution_named_if_that_is_certain(kernel, named):
+    resolved = module(loader=ONLY_6)
+    [coming] = plan(resolved, serving(resolved), installed=[kernel]).record.kernels
+    running = assign(resolved, ModuleOnNode(node(kernel=kernel))).reason
+    assert coming.message == running.detail
+    unmapped, _, advice = running.detail.partition("; it is a kernel of ")
+    assert unmapped == f"no kernel mapping matches {kernel}"
+    assert advice.startswith(named) if named else not advice
 
 
 @pytest.mark.parametrize(

@@ -25,6 +25,7 @@ from kmm.cli.plan import nodes, workloads
 from kmm.cli.plan.images import KnownImages, plugin_images
 from kmm.cli.plan.model import Action, Fate, ModulePlan, NodeChange
 from kmm.cli.target import unless_forbidden
+from kmm.rules.images import distributions
 from kmm.rules.images.kernels import unknown_variables
 from kmm.rules.module.conditions import Problem, of_module
 from kmm.rules.module.ledger import group_of
@@ -72,7 +73,7 @@ class Forecast:
                 unmapped.setdefault(change.kernel, []).append(change.node)
         obstacles = [
             *(f"{each.reason}: {each.message}" for each in problems),
-            *(f"no kernel mapping matches {k} on {join_first(n)}" for k, n in unmapped.items()),
+            *(f"on {join_first(n)}, {distributions.no_mapping(k)}" for k, n in unmapped.items()),
             *known.obstacles(needed),
             *_blocked(changes),
         ]

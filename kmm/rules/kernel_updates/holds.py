@@ -13,7 +13,8 @@ from kmm.rules.validation.window_rules import DURATION
 
 def with_hold(record: KernelRecord, spec: ModuleSpec, node: Node, now: datetime) -> KernelRecord:
     """Begin, expire or lift the hold. A further kernel with no driver does not prolong it."""
-    begun = replace(record, held_since=record.held_since or now.replace(microsecond=0))
+    # A start in the future, from a wrong clock or a spoilt record, would make the hold longer.
+    begun = replace(record, held_since=min(record.held_since or now, now).replace(microsecond=0))
     end = end_of_hold(begun, spec)
     if end is None or record.stranding(node) is None:
         return replace(record, held_since=None, hold_expired=False)

@@ -45,9 +45,8 @@ def overview(module: ResolvedModule, nodes: Iterable[Node]) -> Overview:
             alike = (each, architecture_of(node))
             if alike not in causes:
                 causes[alike] = _cause(module, *alike)
-            found.nodes.setdefault(Standing(each.kernel, each.state, causes[alike]), []).append(
-                name
-            )
+            standing = Standing(each.kernel, each.state, causes[alike])
+            found.nodes.setdefault(standing, []).append(name)
         if record.hold_expired:
             found.hold_expired.append(name)
         elif end := holds.end_of_hold(record, module.spec):

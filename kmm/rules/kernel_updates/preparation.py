@@ -31,6 +31,7 @@ from kmm.rules.text import truncate
 
 RETRY_SECONDS = 300
 """How long a Pod that could not finish its check stays before another is tried."""
+_DRAINED = "its Pod was removed, and the node is cordoned or tainted"
 _VERDICTS = (KernelState.PREPARED, KernelState.PULL_FAILED, KernelState.CHECK_FAILED)
 
 
@@ -98,18 +99,17 @@ class Preparer:
             # A verdict stands while a new Pod repeats the check, or the hold would come and go.
             known = replace(before, driver=fresh.driver)
         pod, image = self.pod_of(fresh), self.module.image_of(entry, self.node.node)
-        is_tried = pod is not None or known is not fresh
-        if image and (lacking := self._lacking(image, is_tried)):
+        has_verdict = known is not fresh
+        if image and (lacking := self._lacking(image, is_tried=has_verdict or pod is not None)):
             return Step(replace(fresh, state=lacking[0], message=lacking[1]))
         if pod:
             return self._follow(fresh, known, pod)
-        if obstacle := node_down(self.node.node) or node_pressure(self.node.node):
-            waiting = replace(fresh, state=KernelState.WAITING_FOR_NODE, message=obstacle.detail)
-            return Step(waiting if known is fresh else known)
-        had_pod = known is not fresh or before == fresh
-        return Step(known, start=None if had_pod and self._is_being_emptied() else entry)
+        had_pod = has_verdict or before in (fresh, _waiting_for_node(fresh, _DRAINED))
+        if obstacle := self._obstacle(had_pod):
+            return Step(known if has_verdict else _waiting_for_node(fresh, obstacle))
+        return Step(known, start=entry)
 
-    def _lacking(self, image: ImageSpec, is_tried: bool) -> tuple[KernelState, str] | None:
+    def _lacking(self, image: ImageSpec, *, is_tried: bool) -> tuple[KernelState, str] | None:
         """Say why no node should try to pull the image yet."""
         if (image.build or image.sign) and (reason := unbuilt(self.module, image)):
             if reason.state.failed:
@@ -132,7 +132,7 @@ class Preparer:
         job = Job(Stage.PULL, pod)
         if _may_have_lost_its_image(self.node.node, pod):
             why = "the kubelet may have removed the image under DiskPressure"
-            return Step(replace(fresh, state=KernelState.WAITING_FOR_NODE, message=why))
+            return Step(_waiting_for_node(fresh, why))
         status, message = kernel_check.result_of(pod, self.now)
         if pod.metadata.deleting or status == "InProgress":
             return Step(known, keep=pod)
@@ -160,12 +160,21 @@ class Preparer:
         has_changed = lacks_secret or pod.spec.service_account_name != spec.service_account
         return bool(has_changed) and failed.state is KernelState.PULL_FAILED
 
-    def _is_being_emptied(self) -> bool:
-        """A Pod that a drain has taken must not come back, or the drain might never end."""
+    def _obstacle(self, had_pod: bool) -> str:
+        """Say why no Pod should start on the node now."""
         node = self.node.node
+        if unfit := node_down(node) or node_pressure(node):
+            return unfit.detail
         tainted = taints.untolerated(node, self.module.spec.pod_tolerations)
         is_drained = node.spec.unschedulable or taints.upgraded_by(node)
-        return bool(tainted or is_drained or is_marked_for_removal(node))
+        # A Pod that a drain has taken must not come back, or the drain might never end.
+        return (
+            _DRAINED if had_pod and (tainted or is_drained or is_marked_for_removal(node)) else ""
+        )
+
+
+def _waiting_for_node(preparation: Preparation, why: str) -> Preparation:
+    return replace(preparation, state=KernelState.WAITING_FOR_NODE, message=why)
 
 
 def _may_have_lost_its_image(node: Node, pod: Pod) -> bool:

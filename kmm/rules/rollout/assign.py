@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from kmm import labels
 from kmm.rules import pods, taints
+from kmm.rules.images import distributions
 from kmm.rules.module.ledger import Group, group_of
 from kmm.rules.module.resolved import ResolvedModule
 from kmm.rules.module.revisions import NOTHING, NodeRevision, same_driver, same_revision
@@ -401,4 +402,6 @@ def _for_version_label(detail: str) -> Reason:
 
 def _no_mapping(case: Case, where: str = "") -> Reason:
     kernel = case.node.node.kernel or "an unknown kernel"
-    return Reason(State.NO_KERNEL_MAPPING, f"no kernel mapping matches {kernel}{where}")
+    if where:
+        return Reason(State.NO_KERNEL_MAPPING, f"no kernel mapping matches {kernel}{where}")
+    return Reason(State.NO_KERNEL_MAPPING, distributions.no_mapping(kernel))
