@@ -86,7 +86,8 @@ class NodeResults:
         """Note why the node's writes fail or, with no message, that they no longer do."""
         if shared := self._modules.get(key):
             with shared.lock:
-                if result := shared.summary.results.get(node):
+                result = shared.summary.results.get(node)
+                if result and result.write_failure != message:
                     self._file(key, shared, node, result._replace(write_failure=message))
 
     def found(self, module: ResolvedModule, source: str, problems: list[Problem]) -> None:
@@ -149,7 +150,10 @@ class NodeResults:
                         self._file(key, shared, name, new)
 
     def _file(self, key: Key, shared: _Shared, node: str, result: NodeResult | None) -> None:
-        if shared.summary.results.get(node) != result:
+        before = shared.summary.results.get(node)
+        if result and before and result.says_the_same(before):
+            shared.summary.results[node] = result
+        elif result or before:
             images = shared.summary.image_ids()
             shared.summary.file(node, result)
             self._announce(key)

@@ -53,7 +53,8 @@ class UpgradePolicy(Value, frozen=True):
     max_unavailable: int | str = 1
     """How many nodes may be upgrading at once: a number, or a percentage such as 10%."""
     progress_deadline_seconds: int = 600
-    """How long one node may take from its unload until it is healthy."""
+    """How long one node may take from its unload until it is healthy, and how long a fault may
+    last before its node counts as unhealthy."""
     min_ready_seconds: int = 15
     """How long a node must stay healthy to count as upgraded. It should cover the time that the
     plugin takes to report its devices."""

@@ -59,6 +59,7 @@ def run(program: Program) -> int:
         log.critical("cannot start", error=str(error))
         return 1
     gc.freeze()  # Imported objects live for ever, so the garbage collector can skip them.
+    gc.set_threshold(20_000)  # A plan makes many values, and nearly none of them forms a cycle.
     return manager.run()
 
 

@@ -1,6 +1,7 @@
 """What a Module's Pods and DaemonSets are, and what has become of them."""
 
 from collections.abc import Callable, Collection, Iterable
+from functools import lru_cache
 from typing import Literal, NamedTuple, cast
 
 import msgspec
@@ -281,10 +282,15 @@ def sort_out(
     return worker, pullers, tuple(surplus)
 
 
+@lru_cache(512)
+def _decode_entry(text: str) -> Entry:
+    return msgspec.json.decode(text, type=Entry)
+
+
 def _entry_of(pod: Pod) -> Entry:
     notes = pod.metadata.annotations
     if labels.WORKER_ENTRY in notes:
-        return msgspec.json.decode(notes[labels.WORKER_ENTRY], type=Entry)
+        return _decode_entry(notes[labels.WORKER_ENTRY])
     module = module_of(pod.metadata)
     tolerations = notes.get(labels.WORKER_TOLERATIONS, "")
     return Entry(

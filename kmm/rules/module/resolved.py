@@ -139,7 +139,9 @@ class ResolvedModule:
     @lazy
     def progress(self) -> Rollout | None:
         """What the rollout says to all nodes."""
-        return self.rollout and replace(self.rollout, nodes=())
+        return self.rollout and replace(
+            self.rollout, nodes=(), canary_passed=False, lost_canaries=()
+        )
 
     @lazy
     def role(self) -> labels.Role | None:

@@ -2,8 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from msgspec.structs import replace
 
@@ -12,7 +11,6 @@ from kmm import labels
 from kmm.api.core import Node, Pod
 from kmm.api.nmc import Entry
 from kmm.rules import names, pods, taints
-from kmm.rules.lazy import lazy
 from kmm.rules.module.ledger import group_of
 from kmm.rules.module.resolved import ResolvedModule
 from kmm.rules.module.revisions import NodeRevision, same_driver
@@ -34,13 +32,44 @@ class SharedNode(Protocol):
 
     @property
     def traces(self) -> set[Key]: ...
+    @property
+    def leaving(self) -> list[Key]: ...
+    def owners_of(self, name: str) -> list[Key]: ...
     def resolve(self, module: Key) -> ResolvedModule: ...
     def plan(self, module: Key) -> NodePlan: ...
     def running_dra_drivers(self, module: Key) -> set[str]: ...
 
 
-@dataclass(frozen=True)
-class Rivalry:
+Owners = dict[str, list[Key]]
+"""By a name from `ownership`: the Modules that have it on the node, or have been given it."""
+
+
+def kernel_module_owners(snapshot: SharedNode) -> Owners:
+    workers = filter(None, (pods.as_worker(p) for its in snapshot.own_pods.values() for p in its))
+    entries = (*snapshot.wanted.items(), *snapshot.recorded.items())
+    have = {(key, each.config.modprobe.module_name) for key, each in entries}
+    have.update((each.entry.key, each.entry.config.modprobe.module_name) for each in workers)
+    owners: Owners = defaultdict(list)
+    # What a deleted Module has left until the next reboot has no owner, and is no trace.
+    for key, module_name in sorted(each for each in have if each[0] in snapshot.traces):
+        for name in ownership.kernel_module_named(module_name):
+            owners[name].append(key)
+    return owners
+
+
+def dra_driver_owners(snapshot: SharedNode) -> Owners:
+    owners: Owners = defaultdict(list)
+    for key in sorted(snapshot.traces):
+        drivers, spec = snapshot.running_dra_drivers(key), snapshot.resolve(key).spec
+        given = key in snapshot.wanted or has_plugin_target(key, snapshot.node.metadata.labels)
+        if spec.dra and given and not drivers and not assignment_of(snapshot.node, key):
+            drivers = {spec.dra.driver_name}
+        for name in (name for driver in drivers for name in ownership.dra_driver(driver)):
+            owners[name].append(key)
+    return owners
+
+
+class Rivalry(NamedTuple):
     snapshot: SharedNode
     asking_for: Callable[[str], Iterable[Key]]
 
@@ -69,7 +98,7 @@ class Rivalry:
     def predecessor(self, key: Key) -> Key | None:
         """Find the Module that has left nothing here but a load for this one to take over."""
         snapshot, have = self.snapshot, self.snapshot.node.metadata.labels
-        for other in sorted(snapshot.recorded.keys() - snapshot.wanted.keys() - {key}):
+        for other in (each for each in snapshot.leaving if each != key):
             is_labelled = labels.ready(*other) in have or has_plugin_target(other, have)
             is_there = is_labelled or other in snapshot.plugins or other in snapshot.own_pods
             heir = None if is_there else self.heir(snapshot.resolve(other))
@@ -85,45 +114,15 @@ class Rivalry:
         others = (self.snapshot.resolve(key) for key in asking - {module.key})
         return any(_could_take_over(each, self.snapshot.node) for each in others)
 
-    @lazy
-    def _owners(self) -> dict[str, list[Key]]:
-        """By kernel module or DRA driver: the Modules that have it here, or have been given it."""
-        owners: dict[str, list[Key]] = defaultdict(list)
-        # What a deleted Module has left until the next reboot has no owner, and is no trace.
-        for key in sorted(self.snapshot.traces):
-            owned = set[str]()
-            workers = filter(None, map(pods.as_worker, self.snapshot.own_pods.get(key, ())))
-            entries = (
-                self.snapshot.wanted.get(key),
-                self.snapshot.recorded.get(key),
-                *(w.entry for w in workers),
-            )
-            for entry in filter(None, entries):
-                owned.update(ownership.kernel_module(entry.config.modprobe))
-            drivers, spec = self.snapshot.running_dra_drivers(key), self.snapshot.resolve(key).spec
-            given = key in self.snapshot.wanted or has_plugin_target(
-                key, self.snapshot.node.metadata.labels
-            )
-            if spec.dra and given and not drivers and not assignment_of(self.snapshot.node, key):
-                drivers = {spec.dra.driver_name}
-            owned.update(name for driver in drivers for name in ownership.dra_driver(driver))
-            for name in owned:
-                owners[name].append(key)
-        return owners
-
     def rival(self, module: ResolvedModule) -> Rival | None:
         """Whoever has a driver here owns it. If nobody has, the oldest Module that would does."""
-        key, alone = module.key, self.snapshot.traces <= {module.key}
+        key, node = module.key, self.snapshot.node
         # A node that is new to a rolling Module may get another revision than the spec's.
-        is_new = (
-            module.rolling
-            and key not in self.snapshot.wanted
-            and not assignment_of(self.snapshot.node, key)
-        )
-        safe = module.ledger.safe(group_of(self.snapshot.node)) if is_new else None
+        is_new = module.rolling and key not in self.snapshot.wanted and not assignment_of(node, key)
+        safe = module.ledger.safe(group_of(node)) if is_new else None
         for name in (*ownership.of_spec(module.snapshot), *_needs(module, safe or NodeRevision())):
-            owners = [] if alone else self._owners.get(name, [])
-            if others := [each for each in owners if each not in (key, self.predecessor(key))]:
+            owners = [] if self.snapshot.traces <= {key} else self.snapshot.owners_of(name)
+            if others := [each for each in owners if each != key and each != self.predecessor(key)]:
                 return Rival(others[0], name, shares=key in owners)
             askers = () if owners else (k for k in self.asking_for(name) if k != key)
             for other in sorted(askers, key=self._seniority):

@@ -13,7 +13,7 @@ from kmm.rules import names, pods, taints
 from kmm.rules.lazy import lazy
 from kmm.rules.module.resolved import ResolvedModule
 from kmm.rules.module.revisions import same_driver, same_revision
-from kmm.rules.node import kernel_state
+from kmm.rules.node import kernel_state, ownership
 from kmm.rules.node.assignment import assignment_of
 from kmm.rules.node.converge import converge
 from kmm.rules.node.model import Dependency, DeviceCount, DeviceUser, ModuleOnNode, NodePlan
@@ -22,7 +22,7 @@ from kmm.rules.pods import Puller, Worker
 from kmm.rules.rollout.assign import assign
 from kmm.rules.rollout.extended_resources import ExtendedResources
 from kmm.rules.rollout.pull_ahead import pull_ahead
-from kmm.rules.rollout.rivalry import Rivalry
+from kmm.rules.rollout.rivalry import Owners, Rivalry, dra_driver_owners, kernel_module_owners
 from kmm.rules.rollout.turns import reboots
 from kmm.rules.rollout.users import Workload, users_of
 from kmm.rules.states import State
@@ -158,6 +158,32 @@ class NodeSnapshot:
             return sorted({*self.wanted, *self.plugins} - {module})
         return self.reloaded_with(module)
 
+    def owners_of(self, name: str) -> list[Key]:
+        is_dra_driver = name.startswith(ownership.DRA_DRIVER)
+        return (self._dra_drivers if is_dra_driver else self._kernel_modules).get(name, [])
+
+    @lazy
+    def leaving(self) -> list[Key]:
+        """The Modules that have a load here, and no longer want one."""
+        return sorted(self.recorded.keys() - self.wanted.keys())
+
+    @lazy
+    def _kernel_modules(self) -> Owners:
+        return kernel_module_owners(self)
+
+    @lazy
+    def _dra_drivers(self) -> Owners:
+        return dra_driver_owners(self)
+
+    @lazy
+    def _needed_by(self) -> dict[str, list[Key]]:
+        """A Module that never unloads may have been deleted. Its entry still says what it needs."""
+        found: dict[str, list[Key]] = {}
+        for key, entry in self.recorded.items():
+            for needed in entry.needs:
+                found.setdefault(needed, []).append(key)
+        return found
+
     def _cut(self, key: Key) -> ModuleOnNode:
         module = self.resolve(key)
         dependents = tuple(self._dependents_here(key))
@@ -214,6 +240,8 @@ class NodeSnapshot:
 
     def holders(self, modules: Iterable[Key]) -> list[DeviceUser]:
         """Return each Pod that keeps one of the Modules on the node, once."""
+        if not self.workloads:
+            return []
         views = (
             (self.resolve(key), ModuleOnNode(self.node, users=self.users(key))) for key in modules
         )
@@ -244,8 +272,7 @@ class NodeSnapshot:
         return found - {""}
 
     def _dependents_here(self, module: Key) -> Iterator[Key]:
-        # A Module that never unloads may have been deleted. Its entry still says what it needs.
-        lingering = (key for key, entry in self.recorded.items() if str(module) in entry.needs)
+        lingering = self._needed_by.get(str(module), ())
         for other in dict.fromkeys((*self._modules.dependents_of(module), *lingering)):
             entry = self.recorded.get(other)
             loaded = entry and not kernel_state.rebooted(ModuleOnNode(self.node, recorded=entry))
@@ -288,5 +315,6 @@ def _accepted_devices(module: ResolvedModule, node: Node) -> int:
     objects = (node, module.module) if module.module else (node,)
     counts = (each.metadata.annotations.get(labels.ACCEPT_DEVICES, "") for each in objects)
     return min(
-        (int(each) for each in counts if re.fullmatch("[0-9]{1,9}", each)), default=sys.maxsize
+        (int(each) for each in counts if each and re.fullmatch("[0-9]{1,9}", each)),
+        default=sys.maxsize,
     )

@@ -6,7 +6,7 @@ the Module's reconcilers read totals.
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from enum import Enum, auto
+from enum import IntEnum, auto
 from typing import Generic, NamedTuple, TypeVar
 
 from informers.resource import Key
@@ -38,7 +38,7 @@ _SYMPTOMS = (State.LOAD_FAILED, State.PLUGIN_FAILED, State.WAITING_FOR_DEVICES)
 _ONLY_AT_BOOT = (State.SKIPPED, State.WAITING_FOR_HOLDERS)
 
 
-class Trait(Enum):
+class Trait(IntEnum):
     """A node is in any number of these."""
 
     ELIGIBLE = auto()
@@ -111,6 +111,13 @@ class NodeResult(NamedTuple):
     @property
     def shown(self) -> Reason:
         return Reason(State.WRITE_FAILED, self.write_failure) if self.write_failure else self.reason
+
+    def says_the_same(self, other: "NodeResult") -> bool:
+        """Whether they differ only in what no reader of the summary looks at."""
+        alike = other._replace(
+            node_key=self.node_key, vitals=self.vitals, reconciled_state=self.reconciled_state
+        )
+        return self == alike and self.vitals.own_fault == other.vitals.own_fault
 
     @property
     def has_own_fault(self) -> bool:

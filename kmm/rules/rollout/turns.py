@@ -204,7 +204,7 @@ def _waiting(
     if assignment.upgrade:
         return DRAINING
     if listed and listed.phase == "Pulling":
-        return Reason(State.PULLING, "its images are there, and its drain comes next")
+        return Reason(State.PULLING, "its images are there, and its turn comes next")
     if isinstance(assignment.verdict, Failed | NoVerdict) and assignment.verdict.retry_at:
         return Reason(State.DEFERRED, assignment.verdict.message)
     if holder and holder != module.key:

@@ -81,7 +81,8 @@ spec:
                         type: string
                         enum: ['', Manual, OnReboot, Rolling]
                       maxUnavailable: {description: 'How many nodes may be upgrading at once: a number, or a percentage such as 10%.', x-kubernetes-int-or-string: true}
-                      progressDeadlineSeconds: {description: How long one node may take from its unload until it is healthy., type: integer, format: int64}
+                      progressDeadlineSeconds: {description: 'How long one node may take from its unload until it is healthy, and how long a fault may last before its node counts as unhealthy.', type: integer,
+                        format: int64}
                       minReadySeconds: {description: How long a node must stay healthy to count as upgraded. It should cover the time that the plugin takes to report its devices., type: integer, format: int64}
                       paused: {description: Start on no more nodes. Those already unloading finish., type: boolean}
                       drain:
