@@ -63,7 +63,7 @@ def kernel_watcher(module: ResolvedModule, settings: Settings) -> Json:
     selector = {labels.KERNEL_WATCHER: key.name}
     pod = {
         **_placement(module),
-        "tolerations": (*spec.pod_tolerations, taints.UPGRADING),
+        "tolerations": (*spec.pod_tolerations, taints.UPGRADING, taints.QUARANTINED),
         "serviceAccountName": spec.service_account,
         "automountServiceAccountToken": False,
         "enableServiceLinks": False,

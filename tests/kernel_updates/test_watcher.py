@@ -9,6 +9,7 @@ import pytest
 
 from kmm.manifests.kernel_watcher import POLL_SECONDS, kernel_watcher
 from kmm.manifests.settings import Settings
+from kmm.rules import taints
 from kmm.rules.kernel_updates.watchers import Watcher
 from kmm.rules.kernel_versions import MAX_COMING, coming, is_newer
 from tests.harness.waiting import consistently, eventually
@@ -208,6 +209,10 @@ def test_a_watcher_that_sees_no_kernel_at_all_vouches_for_nothing(tmp_path):
 def test_what_the_kubelet_or_a_runtime_writes_is_no_report():
     lost = {"terminated": {"message": "The container could not be located"}}
     assert heard(lost, {"terminated": {"message": "#0\n"}}) is None
+
+
+def test_none_of_our_own_taints_keeps_it_off_a_node():
+    assert {taints.UPGRADING, taints.QUARANTINED} <= set(POD["tolerations"])
 
 
 def test_it_has_no_credentials_no_privilege_and_writes_nothing_on_the_node():
