@@ -191,6 +191,20 @@ def test_what_cannot_be_read_is_named_with_its_flag(source, monkeypatch, line, f
     assert not (source / "ran").exists()
 
 
+@pytest.mark.parametrize(
+    "line",
+    [
+        "PACKAGE_VERSION=@V@; MAKE=make",
+        "export PACKAGE_NAME=nic MAKE=make",
+        "PACKAGE_VERSION=$(cat VERSION |\n  head -n 1)",
+    ],
+)
+def test_a_flag_replaces_no_line_that_holds_more_or_goes_on(line):
+    with pytest.raises(ValueError, match=r"\(line 1\) must have one line to itself"):
+        package_of(f"{line}\nPACKAGE_NAME=nic; # A comment.\n".encode(), "", "2", ())
+    assert package_of(b"PACKAGE_NAME=nic; # A comment.\n", "", "2", ()).version == "2"
+
+
 def test_a_given_package_name_is_used_in_module_names_and_written_to_the_conf(source):
     (source / "dkms.conf").write_text(f"{HEAD}PACKAGE_NAME=@N@\nBUILT_MODULE_NAME=$PACKAGE_NAME")
     *_, recipe, module = printed(source, "--package-name", "nic")

@@ -39,14 +39,17 @@ def read_conf(path: Path) -> bytes:
 
 def package_of(conf: bytes, name: str, version: str, load: Sequence[str]) -> Package:
     """Read what the flags do not give. Raise ValueError naming all that is still unknown."""
+    script = conf.decode(errors="replace")
     try:
-        variables = read_assignments(conf.decode(errors="replace"))
+        variables = read_assignments(script)
     except ValueError as error:
         raise ValueError(f"dkms.conf, {error}") from None
+    if (name or version) and (lost := list(review.lost_by_override(script))):
+        raise _unusable(lost)
     if name:
         # Module names are often spelled $PACKAGE_NAME, and the build replaces that line too.
-        script = re.sub(rb"(?m)^([ \t]*(export )?PACKAGE_NAME=).*", rb"\g<1>" + name.encode(), conf)
-        variables = read_assignments(f"PACKAGE_NAME={name};" + script.decode(errors="replace"))
+        renamed = re.sub(r"(?m)^([ \t]*(export )?PACKAGE_NAME=).*", rf"\g<1>{name}", script)
+        variables = read_assignments(f"PACKAGE_NAME={name};{renamed}")
     name = name or _word(variables.get("PACKAGE_NAME"))
     version = version or _word(variables.get("PACKAGE_VERSION"))
     modules = _modules(variables, name)
@@ -63,18 +66,22 @@ def package_of(conf: bytes, name: str, version: str, load: Sequence[str]) -> Pac
             f"it builds {join_first(built, len(modules), 20)}, and does not say which is the"
             " driver; give --load MODULE, whose dependencies are loaded with it"
         )
-    if left := review.placeholders(conf.decode(errors="replace"), variables):
+    if left := review.placeholders(script, variables):
         problems.append(
             f"it is a template, with {', '.join(left)}; fill in a copy, and give that with --conf"
         )
     if problems := [*problems, *review.obstacles(variables)]:
-        raise ValueError("\n  ".join(["dkms.conf cannot be used as it is:", *problems]))
+        raise _unusable(problems)
     is_whole_list = all(WORD.fullmatch(each.text) for each in modules)
     for module in load if is_whole_list and not variables.sources_a_file else ():
         if _canonical(module) not in map(_canonical, built):
             raise ValueError(f"--load {module}: dkms.conf builds only {', '.join(built)}")
     others = (each for each in built if _canonical(each) not in map(_canonical, load))
     return Package(name, version, tuple(load), tuple(others), variables)
+
+
+def _unusable(problems: Sequence[str]) -> ValueError:
+    return ValueError("\n  ".join(["dkms.conf cannot be used as it is:", *problems]))
 
 
 def _word(value: Assigned | None) -> str:

@@ -58,6 +58,18 @@ def placeholders(script: str, variables: Variables) -> list[str]:
     return [f"{text[:64]} (line {line})" for line, text in sorted(set(found))]
 
 
+def lost_by_override(script: str) -> Iterator[str]:
+    """The build replaces each whole line that sets the name or the version, and only that line."""
+    words: dict[int, list[str]] = {}
+    for line, word in tokens(script):
+        if word not in ("\n", ";", "export"):
+            words.setdefault(line, []).append(word)
+    for line, (first, *more) in words.items():
+        name = first.partition("=")[0]
+        if name in ("PACKAGE_NAME", "PACKAGE_VERSION") and (more or "\n" in first):
+            yield f"{name} (line {line}) must have one line to itself, for a flag to replace it"
+
+
 def obstacles(variables: Variables) -> Iterator[str]:
     """Yield what makes DKMS refuse every build."""
     for value in _values(variables, "BUILD_DEPENDS"):
