@@ -1,4 +1,5 @@
-E2E_PACKAGES := buildah debian-archive-keyring debootstrap docker-registry e2fsprogs qemu-system-x86 socat
+E2E_PACKAGES := buildah debian-archive-keyring debootstrap docker-registry e2fsprogs \
+	qemu-system-x86 qemu-utils socat
 
 .PHONY: e2e
 

@@ -35,14 +35,15 @@ def main():
     LOGS.mkdir(parents=True)
     print(f"Logs go to {LOGS}")
     with timed("the guest and the images build"):
-        built = images.build_all(vm.guest_kernel())
+        built = images.build_all(*vm.guest_kernels())
     with ControlPlane() as plane:
         try:
             with timed("the control plane, the registry and the guest start"):
                 plane.start_controllers()
-                guest = vm.Guest(plane, images.serve(plane.workspace, built), images.LARGE)
+                registry = images.Registry(plane.workspace, built)
+                guest = vm.Guest(plane, registry.port, images.LARGE)
             try:
-                for step in Scenario(plane, guest).steps():
+                for step in Scenario(plane, guest, registry).steps():
                     with timed(step.__name__):
                         step()
             finally:

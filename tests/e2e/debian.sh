@@ -1,7 +1,7 @@
 #!/bin/sh
-# Usage: debian.sh base|guest|kernel FOLDER
+# Usage: debian.sh base|node|kernel FOLDER
 # Makes a minimal Debian 13 in FOLDER/base, and from it the packages of `make e2e`'s guest in
-# FOLDER/guest, or the kernel and compiler of `make test-kernel` in FOLDER/kernel.
+# FOLDER/node, or the kernel and compiler of `make test-kernel` in FOLDER/kernel.
 set -eu
 target=$2/$1
 [ -d "$target" ] && exit
@@ -16,17 +16,24 @@ base)
         "$target.partial"/usr/share/man/* "$target.partial"/var/lib/apt/lists/* \
         "$target.partial"/var/cache/apt/archives/*.deb
     ;;
-guest)
+node)
     cp -a "$2/base" "$target.partial"
     # Without this, installing a daemon would start it on the host.
     printf '#!/bin/sh\nexit 101\n' > "$target.partial/usr/sbin/policy-rc.d"
     chmod +x "$target.partial/usr/sbin/policy-rc.d"
     DEBIAN_FRONTEND=noninteractive chroot "$target.partial" sh -ec '
         apt-get update -q
-        apt-get install -qy --no-install-recommends linux-image-cloud-amd64 \
+        set -- $(apt-cache pkgnames linux-image- | grep -E "^linux-image-[0-9].*-cloud-amd64$" \
+            | sed s/linux-image-// | sort -V | tail -n 2)
+        [ $# = 2 ] || { echo "the archive must have two kernels, and has: $*" >&2; exit 1; }
+        apt-get install -qy --no-install-recommends "linux-image-$1" "linux-image-$2" \
             initramfs-tools systemd-sysv udev dbus kmod iproute2 iptables qemu-guest-agent \
-            containerd runc containernetworking-plugins
-        apt-get clean'
+            containerd runc containernetworking-plugins "linux-headers-$2" dkms xz-utils
+        apt-get clean
+        # The newer kernel waits here for patch day. Emulated, dpkg would take many minutes.
+        mkdir -p /update/boot /update/modules
+        mv /boot/*-"$2" /update/boot
+        mv "/usr/lib/modules/$2" /update/modules'
     ;;
 kernel)
     cp -a "$2/base" "$target.partial"

@@ -14,7 +14,7 @@ PROJECT = HERE.parents[1]
 TUTORIAL = PROJECT / "examples/tutorial"
 PREFIX = "localhost/kmm-e2e-"
 BASE = f"{PREFIX}base"
-LARGE = [f"{PREFIX}manager:e2e", f"{PREFIX}worker:e2e", f"{PREFIX}driver"]
+LARGE = [f"{PREFIX}manager:e2e", f"{PREFIX}worker:e2e", f"{PREFIX}driver", f"{PREFIX}builder"]
 
 
 def base():
@@ -58,58 +58,74 @@ def install(plane, registry_port, *helm_flags):
     )
 
 
-def build_all(kernel):
+def build_all(kernel, next_kernel):
     """Return the local name of each image, by the name that it has in the registry."""
 
     def module(version, kernel):
         arguments = {"VERSION": version, "KERNEL_FULL_VERSION": kernel}
-        return _build(f"module:{version}", TUTORIAL / "module", **arguments)
+        return _build(f"module:{version}-{_tag(kernel)}", TUTORIAL / "module", **arguments)
 
     def namesake(version, flags):
-        arguments = {"VERSION": version, "KERNEL_FULL_VERSION": kernel, "FLAGS": flags}
+        arguments = {"VERSION": version, "KERNEL_FULL_VERSION": next_kernel, "FLAGS": flags}
         return _build(f"ifb:{version}", HERE / "namesake", **arguments)
+
+    def variant(name, parent=BASE, **arguments):
+        return _build(name, HERE, file=f"{name}.Containerfile", parent=parent, **arguments)
 
     # `make install` pushes these two. Built now, their layers go onto the guest's disk.
     build_own("manager")
     build_own("worker")
-    other_kernel = kernel.replace("-cloud", "")
-    module("3.0", other_kernel)
+    good, good_for_next = module("2.0", kernel), module("2.0", next_kernel)
+    for_other_flavour = module("3.0", kernel.replace("-cloud", ""))
     return {
         "library/debian:13-slim": BASE,
-        "pause:1": _build("pause", HERE, file="pause.Containerfile"),
+        "library/busybox:1.37-musl": variant("busybox"),
+        "pause:1": variant("pause"),
+        "builder:1": _build("builder", HERE / "builder"),
+        "tiny:prebuilt": _build("tiny", HERE / "dkms", KERNEL_FULL_VERSION=kernel),
         "ifb:1": namesake("1", ""),
-        "ifb:2": namesake("2", "-DREMOVABLE"),
+        "ifb:2": namesake("2", "-DREMOVABLE -DWARNS"),
         "ifb-plugin:1": _build("plugin", HERE / "device-plugin"),
         "hello-driver:1": _build("driver", TUTORIAL / "driver"),
         f"hello-module:1.0-{_tag(kernel)}": module("1.0", kernel),
-        f"hello-module:2.0-{_tag(kernel)}": module("2.0", kernel),
-        f"hello-module:3.0-{_tag(kernel)}": _build(
-            "mislabelled",
-            HERE,
-            file="mislabelled.Containerfile",
-            parent=f"{PREFIX}module:3.0",
-            KERNEL=kernel,
+        f"hello-module:2.0-{_tag(kernel)}": good,
+        f"hello-module:2.0-{_tag(next_kernel)}": good_for_next,
+        f"hello-module:3.0-{_tag(kernel)}": variant(
+            "mislabelled", for_other_flavour, KERNEL=kernel
         ),
+        f"hello-module:4.0-{_tag(kernel)}": variant("no-firmware", good),
     }
+
+
+class Registry:
+    """Serves `images` on loopback. It keeps them and its port when it is stopped."""
+
+    def __init__(self, workspace, images):
+        self.port, self._workspace = workspace.reserve_port(), workspace
+        self._config = workspace.path / "registry.json"
+        storage = {"filesystem": {"rootdirectory": str(workspace.path / "registry")}}
+        http = {"addr": f"127.0.0.1:{self.port}"}
+        self._config.write_text(json.dumps({"version": 0.1, "storage": storage, "http": http}))
+        self.start()
+        for name, local in images.items():
+            run("buildah", "push", "--tls-verify=false", local, f"docker://{http['addr']}/{name}")
+
+    def start(self):
+        self._server = self._workspace.spawn("registry", ["docker-registry", "serve", self._config])
+        wait_for("the registry", self.is_listening)
+
+    def stop(self):
+        self._server.terminate()
+        self._server.wait()
+
+    def is_listening(self):
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", self.port)) == 0
 
 
 def serve(workspace, images):
     """Start a registry that holds `images`, and return its port."""
-    port = workspace.reserve_port()
-    config = workspace.path / "registry.json"
-    storage = {"filesystem": {"rootdirectory": str(workspace.path / "registry")}}
-    http = {"addr": f"127.0.0.1:{port}"}
-    config.write_text(json.dumps({"version": 0.1, "storage": storage, "http": http}))
-    workspace.spawn("registry", ["docker-registry", "serve", config])
-
-    def listening():
-        with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", port)) == 0
-
-    wait_for("the registry", listening)
-    for name, local in images.items():
-        run("buildah", "push", "--tls-verify=false", local, f"docker://127.0.0.1:{port}/{name}")
-    return port
+    return Registry(workspace, images).port
 
 
 def _build(name, context, file="Containerfile", parent=BASE, **arguments):

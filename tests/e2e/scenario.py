@@ -1,4 +1,4 @@
-"""The tutorial, then a bad upgrade, a reboot, a second Module and a deletion, on one real node."""
+"""The tutorial, then bad upgrades, a new kernel, a second Module and a deletion, on one node."""
 
 import json
 
@@ -6,6 +6,7 @@ import yaml
 
 from tests.e2e.images import TUTORIAL, install
 from tests.e2e.observer import Observer, eventually
+from tests.e2e.patch_day import PatchDay
 from tests.e2e.second_module import SecondModule
 from tests.e2e.vm import NODE
 
@@ -20,15 +21,22 @@ class Scenario(Observer):
 
     module = "hello"
 
+    def __init__(self, plane, guest, registry):
+        super().__init__(plane, guest)
+        self.registry = registry
+
     def steps(self):
         return [
             self.the_node_becomes_ready,
             self.the_chart_runs_the_manager,
             self.the_module_loads,
             self.a_pod_reads_the_device,
+            self.the_doctor_finds_nothing,
             self.an_upgrade_evicts_the_pod_and_its_replacement_reads_the_new_version,
-            self.an_image_for_another_kernel_is_rolled_back,
-            self.the_module_is_back_after_a_reboot,
+            self.an_image_for_another_kernel_is_refused_and_costs_nothing,
+            self.an_image_that_does_not_load_is_rolled_back,
+            *PatchDay(self.plane, self.guest, self.registry).steps(),
+            self.the_module_is_back_after_that_reboot,
             *SecondModule(self.plane, self.guest).steps(),
             self.deleting_the_module_leaves_nothing,
             self.the_manager_was_refused_nothing,
@@ -41,7 +49,12 @@ class Scenario(Observer):
         self.firmware_before = self.guest.sh(f"mkdir -p /lib/firmware; {FIRMWARE}")
 
     def the_chart_runs_the_manager(self):
-        install(self.plane, self.guest.registry_port, "--wait", "--timeout=15m")
+        # Nothing listens on that port of the manager's Pod, so it works only if it goes direct.
+        proxy = "controller.env[0].name=HTTPS_PROXY,controller.env[0].value=http://127.0.0.1:9"
+        values = [f"--set={proxy}", "--set=controller.buildImage=registry.example.com/builder:1"]
+        install(self.plane, self.registry.port, *values, "--wait", "--timeout=15m")
+        (manager,) = self.get("pods", "-n", OPERATOR)
+        assert "HTTPS_PROXY" in [each["name"] for each in manager["spec"]["containers"][0]["env"]]
 
     def the_module_loads(self):
         self.plane.kubectl("apply", "-f", TUTORIAL / "rbac.yaml", "-f", TUTORIAL / "module.yaml")
@@ -54,6 +67,12 @@ class Scenario(Observer):
         self.reader("1.0")
         assert DRA_READY in self.node()["metadata"]["labels"]
         assert self.loaded()["hello"][1] == "1", "the Pod holds the device open"
+
+    def the_doctor_finds_nothing(self):
+        eventually("Ready", lambda: self.condition("Ready"))
+        findings = json.loads(self.kmm("doctor", "-o", "json"))["findings"]
+        assert {each["result"] for each in findings} == {"ok"}, findings
+        assert "Manager" in [each["subject"] for each in findings]
 
     def an_upgrade_evicts_the_pod_and_its_replacement_reads_the_new_version(self):
         old_reader = self.reader("1.0")
@@ -72,11 +91,26 @@ class Scenario(Observer):
         eventually("Ready", lambda: self.condition("Ready"))
         assert not self.node()["spec"].get("taints")
 
-    def an_image_for_another_kernel_is_rolled_back(self):
-        old_reader = self.reader("2.0")
-        self.set_version("3.0", progressDeadlineSeconds=150)
+    def an_image_for_another_kernel_is_refused_and_costs_nothing(self):
+        reader, turns = self.reader("2.0"), self.events("UpgradeStarted")
+        self.set_version("3.0")
 
-        failure = eventually("the failure", lambda: self.status().get("rollout", {}).get("failure"))
+        def failure_on_an_untainted_node():
+            assert not self.node()["spec"].get("taints")
+            return self.failure()
+
+        message = eventually("the failure", failure_on_an_untainted_node)["message"]
+        assert "hello was built against another version of" in message, message
+        eventually("Degraded", lambda: "untouched" in self.condition("Degraded").get("message", ""))
+        assert self.events("UpgradeStarted") == turns != []
+        assert self.reader("2.0") == reader
+        self.assert_loaded("2.0")
+
+    def an_image_that_does_not_load_is_rolled_back(self):
+        old_reader, refusal = self.reader("2.0"), self.failure()
+        self.set_version("4.0", progressDeadlineSeconds=150)
+
+        failure = eventually("the failure", lambda: self.failure() != refusal and self.failure())
         complaint = "modprobe: ERROR: could not insert 'hello': "
         assert complaint in failure["message"], failure
         eventually("Degraded", lambda: complaint in self.condition("Degraded").get("message", ""))
@@ -87,10 +121,7 @@ class Scenario(Observer):
         self.set_version("2.0")
         eventually("Ready", lambda: self.condition("Ready"))
 
-    def the_module_is_back_after_a_reboot(self):
-        self.guest.reboot()
-        assert "hello" not in self.loaded()
-
+    def the_module_is_back_after_that_reboot(self):
         def loaded_in_this_boot():
             (config,) = self.get("nodemodulesconfigs")
             entries = config.get("status", {}).get("modules", [])
@@ -128,6 +159,9 @@ class Scenario(Observer):
         requests = [each for each in self.plane.audit.requests() if each.user.username == manager]
         assert requests
         assert not (refused := [each for each in requests if each.response.code == 403]), refused
+
+    def failure(self):
+        return self.status().get("rollout", {}).get("failure")
 
     def assert_loaded(self, version):
         loaded = self.loaded()

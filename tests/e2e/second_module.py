@@ -1,9 +1,7 @@
 """A Module with a device plugin, beside the tutorial's with its DRA driver."""
 
-import json
-
 from tests.e2e.observer import Observer, eventually
-from tests.e2e.vm import HERE
+from tests.e2e.vm import HERE, NODE
 
 READY = "kmm.node.kubernetes.io/hello.ifb.ready"
 RESOURCE = "example.com/ifb"
@@ -22,6 +20,8 @@ class SecondModule(Observer):
             self.listing_the_namesake_loads_ours_and_the_device_plugin_serves,
             self.a_plugin_without_devices_is_rolled_back_and_nothing_is_reloaded,
             self.a_driver_that_cannot_be_unloaded_is_upgraded_by_one_reboot,
+            self.a_module_that_is_removed_by_hand_shows_on_the_node,
+            self.a_repair_brings_it_back,
             self.the_unload_needs_no_image,
         ]
 
@@ -71,10 +71,37 @@ class SecondModule(Observer):
         shutdown = self.guest.sh("journalctl --boot=-1 _PID=1")
         assert "Stopping kubelet.service" in shutdown, "the shutdown was not orderly"
         eventually("the other Module", lambda: self.loaded().get("hello", "__")[1] == "1")
+        # The new build warns in its init, which only the kernel's log tells.
+        warnings = self.events("KernelWarning")
+        assert any("WARNING" in each and "[ifb]" in each for each in warnings), warnings
+
+    def a_module_that_is_removed_by_hand_shows_on_the_node(self):
+        self.edit(upgradePolicy={"reload": "Unload", "progressDeadlineSeconds": 20})
+        eventually("Ready", lambda: self.condition("Ready"))
+        assert not self.problem()
+        self.guest.sh("rmmod ifb")
+        problem = eventually("the Node's condition", self.problem)
+        assert "ifb" in problem["message"], problem
+        eventually("Degraded", lambda: NODE in self.condition("Degraded").get("message", ""))
+        assert not self.condition("Ready")
+
+        # The kubelet writes the same list of conditions, and must leave ours in it.
+        heartbeat = self.node_condition("Ready")["lastHeartbeatTime"]
+        eventually(
+            "the kubelet's report",
+            lambda: self.node_condition("Ready")["lastHeartbeatTime"] > heartbeat,
+        )
+        assert self.problem()["lastTransitionTime"] == problem["lastTransitionTime"]
+        assert "ifb" not in self.loaded()
+
+    def a_repair_brings_it_back(self):
+        self.edit(repair={"steps": ["Reload"]}, upgradePolicy={"progressDeadlineSeconds": 900})
+        eventually("the kernel module", lambda: "ifb" in self.loaded())
+        self.wait_until_served("2")
+        eventually("the Node's condition to clear", lambda: not self.problem())
+        assert self.guest.sh("cat /proc/sys/kernel/random/boot_id") == self.guest.boot_id
 
     def the_unload_needs_no_image(self):
-        self.edit(upgradePolicy={"reload": "Unload"})
-        eventually("Ready", lambda: self.condition("Ready"))
         ctr = "ctr --namespace k8s.io images"
         self.guest.sh(f"{ctr} rm {NEW_IMAGE}")
         self.plane.kubectl("delete", "module", "ifb", "-n", "hello", "--wait=false")
@@ -89,13 +116,17 @@ class SecondModule(Observer):
         eventually("the device", self.offers_the_device)
         assert not self.node()["spec"].get("taints")
 
+    def problem(self):
+        found = self.node_condition("KernelModuleProblem")
+        return found if found.get("status") == "True" else {}
+
+    def node_condition(self, kind):
+        conditions = self.node()["status"]["conditions"]
+        return next((each for each in conditions if each["type"] == kind), {})
+
     def offers_the_device(self):
         return self.node()["status"]["allocatable"].get(RESOURCE) == "1"
 
     def plugin_arguments(self):
         pods = self.get("pods", "-n", "hello", "-l", "kmm.node.kubernetes.io/role=device-plugin")
         return [pod["spec"]["containers"][0]["args"] for pod in pods]
-
-    def edit(self, **spec):
-        patch = json.dumps({"spec": spec})
-        self.plane.kubectl("patch", "module", "ifb", "-n", "hello", "--type=merge", "-p", patch)

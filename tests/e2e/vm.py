@@ -23,6 +23,8 @@ API_SERVER = "10.96.0.1:443"
 REGISTRY = "10.96.0.5:80"
 # With fixed addresses the emulator translates a program once, not at each start.
 FASTER = "norandmaps mitigations=off init_on_alloc=0 audit=0"
+# Under QEMU 7.2, kernels have crashed with garbage in their flags just after a CMPXCHG16B.
+EMULATED_CPU = "Westmere,-cx16"
 
 
 def run(*command, timeout=900):
@@ -38,22 +40,24 @@ def debian(flavour):
     return CACHE / flavour
 
 
-def guest_kernel():
+def guest_kernels():
+    """Return the kernel that the guest is born with, and the newer one that waits in /update."""
     debian("base")
-    (modules,) = (debian("guest") / "usr/lib/modules").iterdir()
-    return modules.name
+    (first,) = (debian("node") / "usr/lib/modules").iterdir()
+    (second,) = (debian("node") / "update/modules").iterdir()
+    return first.name, second.name
 
 
 def _disk(seeds):
     """The guest's disk, made again when the kernel, the kubelet or a file in guest/ changes."""
     kubelet = program("kubelet")
     files = sorted(path for path in (HERE / "guest").rglob("*") if path.is_file())
-    inputs = [guest_kernel(), kubelet, *((path, path.read_text()) for path in files)]
+    inputs = [guest_kernels(), kubelet, *((path, path.read_text()) for path in files)]
     disk = CACHE / f"disk-{hashlib.sha256(repr(inputs).encode()).hexdigest()[:12]}.raw"
     if not disk.exists():
         for stale in CACHE.glob("disk-*"):
             stale.unlink()
-        root = debian("guest")
+        root = debian("node")
         shutil.copytree(HERE / "guest", root, dirs_exist_ok=True)
         shutil.copy(kubelet, root / "usr/local/bin")
         run("chroot", root, "systemctl", "enable", "systemd-networkd")
@@ -93,25 +97,25 @@ class Guest:
     """Lives as long as the control plane's workspace, and reaches only it and the registry."""
 
     def __init__(self, plane, registry_port, seeds):
-        self.registry_port = registry_port
+        self._workspace = plane.workspace
         self._socket = plane.workspace.path / "agent.sock"
-        kernel, boot = guest_kernel(), CACHE / "guest/boot"
+        self.kernel, self.next_kernel = guest_kernels()
+        changes = plane.workspace.path / "disk.qcow2"
+        run("qemu-img", "create", "-f", "qcow2", "-F", "raw", "-b", _disk(seeds), changes)
         forwards = ",".join(
             f"guestfwd=tcp:{address}-cmd:socat STDIO TCP:127.0.0.1:{port}"
             for address, port in ((API_SERVER, plane.port), (REGISTRY, registry_port))
         )
         kvm = os.environ.get("E2E_KVM") == "1"
-        options = [
+        self._options = [
             ("-accel", "kvm" if kvm else "tcg"),
-            ("-cpu", "host" if kvm else "Westmere"),
+            ("-cpu", "host" if kvm else EMULATED_CPU),
             ("-smp", "1"),
             ("-m", "3G"),
             ("-display", "none"),
             ("-serial", "stdio"),
-            ("-kernel", boot / f"vmlinuz-{kernel}"),
-            ("-initrd", boot / f"initrd.img-{kernel}"),
             ("-append", f"root=/dev/vda rw console=ttyS0 net.ifnames=0 quiet {FASTER}"),
-            ("-drive", f"file={_disk(seeds)},format=raw,if=virtio,snapshot=on"),
+            ("-drive", f"file={changes},format=qcow2,if=virtio,cache=unsafe"),
             ("-netdev", f"user,id=net,restrict=on,ipv6=off,net=10.96.0.0/24,{forwards}"),
             ("-device", "virtio-net-pci,netdev=net,romfile="),
             ("-device", "virtio-rng-pci"),
@@ -119,12 +123,8 @@ class Guest:
             ("-chardev", f"socket,id=agent,path={self._socket},server=on,wait=off"),
             ("-device", "virtserialport,chardev=agent,name=org.qemu.guest_agent.0"),
         ]
-        arguments = [word for option in options for word in option]
-        self._qemu = plane.workspace.spawn(
-            "qemu", ["qemu-system-x86_64", "-nodefaults", *arguments]
-        )
         self.boot_id = None
-        self.wait_for_new_boot()
+        self._power_on(CACHE / "node/boot", self.kernel)
         kubeconfig = plane.user_kubeconfig(
             f"system:node:{NODE}", ["system:nodes"], server=f"https://{API_SERVER}"
         )
@@ -158,8 +158,20 @@ class Guest:
             raise SandboxError(f"`{script}` failed in the guest: {errors}")
         return output
 
-    def reboot(self):
-        self.sh("systemd-run --on-active=1 --timer-property=AccuracySec=1 systemctl reboot")
+    def install_next_kernel(self):
+        self.sh("mv /update/modules/* /lib/modules; mv /update/boot/* /boot")
+
+    def boot_next_kernel(self):
+        """The guest has no boot loader, so QEMU is started again with that kernel."""
+        self.sh("systemd-run --on-active=1 --timer-property=AccuracySec=1 systemctl poweroff")
+        self._qemu.wait(timeout=400)
+        self._power_on(CACHE / "node/update/boot", self.next_kernel)
+
+    def _power_on(self, boot, kernel):
+        files = ["-kernel", boot / f"vmlinuz-{kernel}", "-initrd", boot / f"initrd.img-{kernel}"]
+        arguments = [word for option in self._options for word in option]
+        command = ["qemu-system-x86_64", "-nodefaults", *arguments, *files]
+        self._qemu = self._workspace.spawn("qemu", command)
         self.wait_for_new_boot()
 
     def wait_for_new_boot(self, timeout=400):

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from kmm.sandbox import SandboxError
 from kmm.sandbox.processes import Workspace
-from tests.e2e.vm import FASTER, debian, run
+from tests.e2e.vm import EMULATED_CPU, FASTER, debian, run
 
 HERE = Path(__file__).parent
 _NEEDED_TO_BOOT = ("9pnet_virtio", "9p", "overlay")
@@ -86,7 +86,7 @@ class VM:
         kernel = toolchain() / f"boot/vmlinuz-{kernel_release()}"
         options = [
             ("-accel", "tcg"),
-            ("-cpu", "Westmere"),
+            ("-cpu", EMULATED_CPU),
             ("-m", "2G"),
             ("-display", "none"),
             ("-serial", "stdio"),

@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -12,7 +13,8 @@ import kubelet_pb2
 import kubelet_pb2_grpc
 
 FOLDER = Path("/var/lib/kubelet/device-plugins")
-VERSION = Path("/sys/module/ifb/version").read_text().strip()
+MODULE = Path("/sys/module/ifb")
+VERSION = (MODULE / "version").read_text().strip()
 
 
 class Plugin(kubelet_pb2_grpc.DevicePluginServicer):
@@ -21,6 +23,9 @@ class Plugin(kubelet_pb2_grpc.DevicePluginServicer):
 
     def ListAndWatch(self, request, context):
         yield kubelet_pb2.Devices(devices=[kubelet_pb2.Device(id="0", health=sys.argv[1])])
+        while MODULE.exists():
+            time.sleep(2)
+        yield kubelet_pb2.Devices(devices=[kubelet_pb2.Device(id="0", health="Unhealthy")])
         threading.Event().wait()
 
     def Allocate(self, request, context):

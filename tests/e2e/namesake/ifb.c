@@ -8,6 +8,9 @@ module_param(mark, int, 0644);
 
 static int __init start(void)
 {
+#ifdef WARNS
+	WARN_ON(1);
+#endif
 	return 0;
 }
 module_init(start);

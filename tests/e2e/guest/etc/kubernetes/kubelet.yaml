@@ -5,6 +5,7 @@ cgroupDriver: cgroupfs
 clusterDNS: [10.96.0.10]
 resolvConf: ""
 enableServer: false
+nodeStatusReportFrequency: 30s
 makeIPTablesUtilChains: false
 # Everything is slow under emulation, measuring disk use most of all.
 localStorageCapacityIsolation: false
