@@ -147,6 +147,14 @@ def test_the_kernel_packages_list_tells_the_versions_that_no_loaded_module_does(
     assert node.load("v1", "fwuser", firmwarePath="/firmware", **REPLACES).code == 0
 
 
+def test_a_build_for_another_release_is_compared_with_every_loaded_module(node, image, refusal):
+    # Only the first of these, which the kernel lists last, uses that symbol.
+    for name in ("cfg80211", "crc7", "crc8", "libarc4"):
+        load_from_distribution(node, name)
+    bad = image(script=f"{OTHER_RELEASE}\n{other_version('faulty', 'param_ops_charp')}")
+    assert "faulty was built against another version of param_ops_charp" in refusal(bad, "faulty")
+
+
 def test_a_firmware_folder_that_cannot_be_written_is_a_fault_of_the_node(node, refusal):
     node.sh(f"mkdir -p {node.firmware_host_path}")
     make_read_only(node, node.firmware_host_path)

@@ -33,7 +33,9 @@ def for_running_kernel(job: Job, needs: Needs, leaving: Sequence[str]) -> Iterat
         for name, file in (needs.from_node | needs.files).items()
         if name not in staying or module_file.compare(file, job.kernel.build(name)) is Match.SAME
     }
-    abi = read_kernel_abi(job, leaving)
+    # Two flavours of one kernel may agree on all but a few symbols, which few witnesses know.
+    is_foreign = any(each and _is_for_another(each, job.release) for each in binaries.values())
+    abi = read_kernel_abi(job, leaving, thorough=is_foreign)
     offers = _offers(abi, staying, binaries)
     borrowed = {name for name in staying - needs.files.keys() if loaded[name].out_of_tree}
     for name in [name for name in needs.required if name not in staying]:

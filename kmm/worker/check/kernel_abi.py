@@ -6,7 +6,7 @@ installed and not running, the files of its own package are.
 """
 
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
 
@@ -32,12 +32,15 @@ class KernelAbi(msgspec.Struct, frozen=True):
     """By module that is or may be loaded: all that it may export."""
 
 
-def read_kernel_abi(job: Job, leaving: Sequence[str]) -> KernelAbi:
-    """The `leaving` modules are the best witnesses: their successors need much the same symbols."""
-    others = [name for name in job.kernel.modules() if name not in leaving]
-    witnesses = [*_witnesses(job, leaving), *islice(_witnesses(job, others), _MORE_WITNESSES)]
-    versions = {name: crc for each in witnesses for name, crc in (each.versions or {}).items()}
-    versions |= _packaged_versions(job, versions)
+def read_kernel_abi(job: Job, leaving: Sequence[str], *, thorough: bool) -> KernelAbi:
+    """The `leaving` modules are the best witnesses: their successors need much the same symbols.
+
+    With `thorough`, every loaded module is read, unless a package lists all the versions.
+    """
+    others = _witnesses(job, [name for name in job.kernel.modules() if name not in leaving])
+    witnesses = [*_witnesses(job, leaving), *islice(others, _MORE_WITNESSES)]
+    versions = _versions_in(witnesses)
+    versions |= _packaged_versions(job, versions) or _versions_in(others if thorough else ())
     exports, module_symbols = _kallsyms(job)
     return KernelAbi(witnesses[0].vermagic if witnesses else "", versions, exports, module_symbols)
 
@@ -72,6 +75,10 @@ def _witnesses(job: Job, names: Collection[str]) -> Iterator[Binary]:
                 is_same = file and module_file.compare(file, job.kernel.build(name)) is Match.SAME
                 if file and is_same and (binary := read_binary(file)):
                     yield binary
+
+
+def _versions_in(witnesses: Iterable[Binary]) -> Versions:
+    return {name: crc for each in witnesses for name, crc in (each.versions or {}).items()}
 
 
 def _packaged_versions(job: Job, witnessed: Versions) -> Versions:
