@@ -57,12 +57,17 @@ def with_refusals(wanted: KernelPlan, failures: Sequence[Failure]) -> KernelReco
     return replace(wanted.record, kernels=tuple(kernels))
 
 
-def plan_hold(module: Key, record: KernelRecord, watchers: Iterable[Watcher]) -> Iterator[Write]:
+def plan_watchers(
+    module: Key, record: KernelRecord, watchers: Iterable[Watcher]
+) -> Iterator[Write]:
     """kured looks for a label on the node's unfinished Pods, and a drain ignores a DaemonSet's."""
     holds = record.held_since is not None and not record.hold_expired
     body = {"metadata": {"labels": {labels.HOLD_REBOOT: "true" if holds else None}}}
     for watcher in watchers:
-        if watcher.holds_reboot != holds:
+        # Its successor reports afresh. During a hold it stays, or kured would find a gap.
+        if watcher.has_lost_report and not (holds or watcher.metadata.deleting):
+            yield Write(Delete(WATCHERS, watcher), [module], independent=True)
+        elif watcher.holds_reboot != holds:
             patch = Patch(WATCHERS, watcher, body, if_unchanged=False)
             yield Write(patch, [module], independent=True)
 

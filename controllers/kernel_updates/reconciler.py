@@ -112,7 +112,10 @@ class KernelUpdateReconciler:
         pod_writes = plan.plan_pods(module, node, wanted, own_pods, self._settings)
         created = self._writer.apply((placement, "Pods"), pod_writes)
         record = plan.with_refusals(wanted, created.failures)
-        writes = [*plan.plan_hold(key, record, watchers), *plan.plan_record(module, node, record)]
+        writes = [
+            *plan.plan_watchers(key, record, watchers),
+            *plan.plan_record(module, node, record),
+        ]
         outcome = self._writer.apply(placement, writes)
         outcome.errors += created.errors
         return outcome.requeue(wanted.retry_after, created.retry_after)

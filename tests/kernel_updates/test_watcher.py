@@ -211,6 +211,15 @@ def test_what_the_kubelet_or_a_runtime_writes_is_no_report():
     assert heard(lost, {"terminated": {"message": "#0\n"}}) is None
 
 
+def test_the_first_report_is_not_taken_for_a_later_one_that_the_kubelet_has_forgotten():
+    status = {
+        "initContainerStatuses": [{"state": {"terminated": {"message": "6.1.0 #1\n"}}}],
+        "containerStatuses": [{"restartCount": 1, "state": {"running": {}}, "lastState": {}}],
+    }
+    watcher = msgspec.convert({"metadata": {}, "status": status}, Watcher)
+    assert (watcher.installed, watcher.has_lost_report) == (None, True)
+
+
 def test_none_of_our_own_taints_keeps_it_off_a_node():
     assert {taints.UPGRADING, taints.QUARANTINED} <= set(POD["tolerations"])
 

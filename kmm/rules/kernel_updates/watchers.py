@@ -21,6 +21,7 @@ class _State(Value, frozen=True):
 class _Container(Value, frozen=True):
     state: _State = _State()
     last_state: _State = _State()
+    restart_count: int = 0
 
 
 class _Status(Value, frozen=True):
@@ -46,8 +47,18 @@ class Watcher(Value, frozen=True):
         return labels.HOLD_REBOOT in self.metadata.labels
 
     @property
+    def has_lost_report(self) -> bool:
+        """The kubelet forgets how a container ended when it removes it, which may be at once."""
+        return any(
+            each.restart_count and not (each.state.terminated or each.last_state.terminated)
+            for each in self.status.container_statuses
+        )
+
+    @property
     def installed(self) -> list[str] | None:
-        """The kernels in its latest report. None if it has made none, or cannot see any."""
+        """The kernels in its latest report. None if there is none, or it cannot see any."""
+        if self.has_lost_report:
+            return None
         containers = self.status.init_container_statuses + self.status.container_statuses
         ends = (state.terminated for c in containers for state in (c.state, c.last_state))
         reports = filter(None, (_REPORT.fullmatch(end.message) for end in ends if end))

@@ -10,6 +10,7 @@ def watch_kernels(machine: Machine, run: PodRun, container: ContainerRun) -> Out
     exits = (each.last_exit for each in run.containers[::-1])
     last = next(filter(None, exits), Exit())
     if container in run.main and last.message.startswith(f"{found} #"):
+        container.forget_last_state()
         return RUNNING
     machine.kernel_reports += 1
     return Exit(0, f"{found} #{machine.kernel_reports}\n")

@@ -105,6 +105,10 @@ class ContainerRun:
         self.last_exit = exit
         self._enter({"terminated": terminated})
 
+    def forget_last_state(self) -> None:
+        """As when the kubelet has removed the container's predecessor."""
+        self._last_state = {}
+
     def give_up(self, start_was_due: bool) -> None:
         """Settle a waiting container of a Pod that will start nothing more."""
         if "waiting" not in self.state:
