@@ -263,3 +263,8 @@ def test_an_image_to_sign_is_pulled_as_its_own_settings_say():
 
 def test_any_kernel_gives_a_valid_label():
     assert kernel_label("6." + "1" * 60 + "-rt") == "6." + "1" * 60
+
+
+def test_a_checks_answer_counts_before_the_kubelet_has_marked_its_pod_failed():
+    result = plan({"check": run("Running", terminated={"exitCode": 1, "message": UNKNOWN})})
+    assert (result.start, result.state.message) == ("build", "")

@@ -73,6 +73,7 @@ def registry_check(pod: Pod) -> Outcome:
     message = ended.message if ended else ""
     if pod.status.phase == "Succeeded":
         return Outcome.PULLED if "sha256:" in message else Outcome.UNANSWERED
-    if pod.status.phase == "Failed":
+    # A kubelet shows the container's end first, and the phase only once the Pod is torn down.
+    if pod.status.phase == "Failed" or (ended and ended.exit_code):
         return Outcome.ABSENT if says_absent(message) else Outcome.UNANSWERED
     return Outcome.PENDING

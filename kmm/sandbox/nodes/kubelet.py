@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from informers.resource import Key
 from informers.transport import ApiError
+from kmm import labels
 from kmm.api.core import NODES, Node
 from kmm.api.dra import RESOURCE_CLAIMS
 from kmm.sandbox.nodes import checker, invariants
@@ -176,7 +177,10 @@ class Kubelet:
 
     def _report(self, pod: Pod, run: PodRun | None) -> None:
         if run and (status := run.status()) != run.reported:
-            if status["phase"] == "Succeeded" and pod.spec.restart_policy != "Always":
+            # A check of the registry says that an image is absent by failing.
+            answers = status["phase"] == "Failed" and labels.IMAGE_OWNER in pod.metadata.labels
+            has_exited = status["phase"] == "Succeeded" or (answers and not run.rejection)
+            if has_exited and pod.spec.restart_policy != "Always":
                 # A kubelet reports the exit first, and the phase once it has cleaned up.
                 if (exited := status | {"phase": "Running"}) != run.reported:
                     self._write_status(run, exited)
