@@ -12,10 +12,10 @@ def join_first(names: Iterable[object], total: int | None = None, most: int = 5)
     return ", ".join(listed[:most]) + (f" and {more} more" if more else "")
 
 
-def truncate(text: str) -> str:
+def truncate(text: str, most: int = MAX_LINE) -> str:
     """Make one bounded line of a message. Its end is kept, since that is where the error is."""
     line = printable(" ".join(text.split()))
-    return line if len(line) <= MAX_LINE else "…" + line[-MAX_LINE:]
+    return line if len(line) <= most else "…" + line[-most:]
 
 
 def printable(text: str) -> str:

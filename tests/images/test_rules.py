@@ -18,6 +18,7 @@ from kmm.rules.images.jobs import Job, Stage
 from kmm.rules.images.kernels import resolve
 from kmm.rules.images.pipeline import ImageSnapshot, next_step, retry_seconds
 from kmm.rules.images.pulls import Outcome, first_pull
+from kmm.rules.text import truncate
 from kmm.sandbox.nodes.fleet import KERNEL
 from tests.harness import build
 from tests.images.support import BUILD, IMAGE, SIGN, module
@@ -268,3 +269,16 @@ def test_any_kernel_gives_a_valid_label():
 def test_a_checks_answer_counts_before_the_kubelet_has_marked_its_pod_failed():
     result = plan({"check": run("Running", terminated={"exitCode": 1, "message": UNKNOWN})})
     assert (result.start, result.state.message) == ("build", "")
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        "gpu.c:6:9: error: implicit declaration of function 'del_timer'",
+        "gpu.h:2:10: fatal error: asm/unaligned.h: No such file or directory",
+        'ERROR: modpost: "del_timer" [/src/gpu.ko] undefined!',
+    ],
+)
+def test_the_compilers_error_outlasts_what_make_prints_after_it(error):
+    log = f"  CC [M] /src/gpu.o\n{error}\n" + "make[1]: *** [Makefile:2008: /src] Error 2\n" * 12
+    assert error in truncate(plan({"build": failed(log)}).state.message)

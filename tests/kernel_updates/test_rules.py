@@ -414,3 +414,10 @@ def test_editing_the_field_is_no_new_attempt_and_no_new_revision():
     on, off = module(), module(updates=None)
     assert (on.attempt, on.revision_id) == (off.attempt, off.revision_id)
     assert b"kernelUpdates" not in msgspec.json.encode(off.spec)
+
+
+def test_a_long_cause_leaves_room_for_its_kernel():
+    standing = overview.Standing("6.14.0", KernelState.IMAGE_FAILED, "make " * 300 + "the error")
+    [line] = overview.findings(overview.Overview({standing: ["a"]}), 0)
+    assert line.message.startswith("1 node: a (6.14.0: …")
+    assert line.message.endswith("the error)")

@@ -20,6 +20,8 @@ _KUBELET_LOG_BYTES = 2048
 _TOO_SHORT_TO_RECOGNISE = re.compile(rf"^(?:\s*+\S){{,{WINDOW}}}")
 """What that cut may leave of a secret."""
 _TERMINAL_CODES = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_COMPILER_ERROR = re.compile(r"[\w.+-]{1,60}:\d+:\d+: (?:fatal )?error: .*|ERROR: modpost: .*")
+_ERROR_LENGTH = 200
 
 
 class Stage(StrEnum):
@@ -95,7 +97,9 @@ class Job:
             quote = self.redact(self.log)
             if len(end.message.encode()) >= _KUBELET_LOG_BYTES:
                 quote = _TOO_SHORT_TO_RECOGNISE.sub("", quote)
-            return quote.strip()[-MAX_LOG:] or f"it exited with {end.exit_code}"
+            return (
+                _ending_in_its_error(quote.strip())[-MAX_LOG:] or f"it exited with {end.exit_code}"
+            )
         if end and end.exit_code:
             return f"it exited with {end.exit_code} {end.reason} {pod.status.message}".strip()
         if message := first_pull(pod).cause or pods.failure_message(pod):
@@ -105,3 +109,11 @@ class Job:
         if not pod.spec.node_name and self.age(now) >= SCHEDULING_SECONDS:
             return "no node takes its Pod; check the selector, the tolerations and the free room"
         return ""
+
+
+def _ending_in_its_error(log: str) -> str:
+    """A condition has room only for the end of a log, where make says nothing of the cause."""
+    error = _COMPILER_ERROR.search(log)
+    if error is None or error.end() == len(log):
+        return log
+    return f"{log}\nThe compiler said: {error[0][:_ERROR_LENGTH]}"

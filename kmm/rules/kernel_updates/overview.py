@@ -16,7 +16,7 @@ from kmm.rules.kernel_updates import holds
 from kmm.rules.module.conditions import Problem, as_conditions, count_of, name_by_detail
 from kmm.rules.module.resolved import ResolvedModule
 from kmm.rules.node.workers import unbuilt
-from kmm.rules.text import join_first
+from kmm.rules.text import MAX_LINE, join_first, truncate
 
 CONDITION = "KernelsPrepared"
 NOT_WATCHED = "NotWatched"
@@ -74,7 +74,10 @@ def findings(found: Overview, unwatched: int | None) -> list[Problem]:
         details: dict[str, list[str]] = {}
         for standing, nodes in found.nodes.items():
             if standing.state is state:
-                details[f"{standing.kernel}: {standing.cause}".removesuffix(": ")] = nodes
+                # A detail that is too long would lose its start, which is the kernel.
+                cause = truncate(standing.cause, MAX_LINE - len(f"{standing.kernel}: …"))
+                detail = f"{standing.kernel}: {cause}".removesuffix(": ")
+                details.setdefault(detail, []).extend(nodes)
         if details:
             lines.append(Problem(state, name_by_detail(details, "node"), state.failed))
     if unwatched != 0:
