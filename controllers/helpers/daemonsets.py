@@ -47,16 +47,18 @@ class DesiredSet:
 
     @property
     def hash(self) -> str:
-        """A DaemonSet of the first two stored formats lacks the quarantine's toleration.
+        body = self.body if self.has_repair else self.without_quarantine().body
+        return names.digest(body, self.owner)
+
+    def without_quarantine(self) -> "DesiredSet":
+        """A DaemonSet of the first two stored formats does not tolerate the quarantine.
 
         That alone is worth a restart of its Pods only if its own Module may quarantine nodes.
         """
-        if self.has_repair:
-            return names.digest(self.body, self.owner)
         others = [t for t in self.pod_spec["tolerations"] if t != to_builtins(taints.QUARANTINED)]
         spec, template = self.body["spec"], self.body["spec"]["template"]
         template = template | {"spec": self.pod_spec | {"tolerations": others}}
-        return names.digest(self.body | {"spec": spec | {"template": template}}, self.owner)
+        return replace(self, body=self.body | {"spec": spec | {"template": template}})
 
     def with_strategy(self, strategy: Json) -> "DesiredSet":
         return replace(
@@ -120,6 +122,8 @@ def create(desired: DesiredSet) -> Create:
 
 
 def update(existing: DaemonSet, desired: DesiredSet) -> Request:
+    if _does_without_quarantine(existing, desired):
+        desired = desired.without_quarantine()
     old, spec = existing.metadata, desired.body["spec"]
     if names.matches(_annotations(desired, old.generation + 1), old.annotations):
         # Our last update changed nothing in the spec, so the generation stayed where it was.
@@ -141,6 +145,14 @@ def update(existing: DaemonSet, desired: DesiredSet) -> Request:
         "/spec/updateStrategy": spec["updateStrategy"],
     }
     return ReplaceFields(DAEMON_SETS, existing, fields)
+
+
+def _does_without_quarantine(existing: DaemonSet, desired: DesiredSet) -> bool:
+    """It gets the toleration along with its next plugin, which restarts the Pods anyway."""
+    have = existing.metadata.annotations
+    keeps_plugin = labels.APPLIED in have and names.matches(desired.annotations, have)
+    lacks_it = taints.QUARANTINED not in existing.spec.template.spec.tolerations
+    return keeps_plugin and lacks_it and not desired.has_repair
 
 
 def _owners(desired: DesiredSet) -> list[Json]:

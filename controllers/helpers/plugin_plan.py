@@ -15,7 +15,7 @@ from kmm.manifests.daemonset import ON_DELETE, ROLLING_UPDATE
 from kmm.manifests.settings import KUBELET_ROOT_DIR
 from kmm.rules import pods, taints
 from kmm.rules.module import plugins
-from kmm.rules.module.conditions import Problem
+from kmm.rules.module.conditions import UPDATING, Problem
 from kmm.rules.module.plugins import InUse, NeededSet
 from kmm.rules.module.resolved import ResolvedModule
 from kmm.rules.node.assignment import assignment_of, encode
@@ -23,7 +23,6 @@ from kmm.rules.node.model import NodePlan
 from kmm.rules.states import State
 from kmm.rules.text import join_first
 
-UPDATING = "UpdatingPlugin"
 POLL_SECONDS = 1.0
 
 

@@ -1,12 +1,16 @@
+import dataclasses
+
 from msgspec.structs import replace
 
 from controllers.module.plan import Findings, plan_status
 from informers.resource import Key, Meta
 from kmm import labels
+from kmm.api.core import DaemonSet, DaemonSetSpec, LabelSelector, Template, TemplateSpec
 from kmm.api.module import Counts, Module, ModuleSpec, ModuleStatus
 from kmm.rules.module.conditions import conditions
 from kmm.rules.module.resolved import ResolvedModule
 from kmm.rules.states import Reason, State
+from tests.rules.values import rolling
 
 MODULE = Module(Meta("gpu", "ns", finalizers=(labels.MODULE_FINALIZER,)), ModuleSpec({}))
 
@@ -66,3 +70,11 @@ def test_the_event_and_the_log_do_not_quote_a_builder():
         assert "hunter2" in repr(write.request)
         assert "ImageFailed" in repr(write.actions)
         assert "hunter2" not in repr(write.actions)
+
+
+def test_a_module_is_not_ready_before_its_daemon_sets_are_taken_over():
+    template = Template(Meta(), TemplateSpec())
+    inherited = DaemonSet(Meta("gpu-dra-x"), DaemonSetSpec(LabelSelector(), template))
+    module = dataclasses.replace(rolling(), daemon_sets=(inherited,))
+    ready, *_ = conditions(module, [], {}, "2030-01-01T12:00:00Z")
+    assert (ready.status, ready.reason) == ("False", "UpdatingPlugin")

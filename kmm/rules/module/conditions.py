@@ -36,6 +36,7 @@ OUTBREAK = "nodes have broken since they passed with the new revision, and are t
 PULL_SECRET_UNUSABLE = "PullSecretUnusable"
 MIXED_DIGESTS = "MixedDigests"
 _NOTES = (PULL_SECRET_UNUSABLE, MIXED_DIGESTS)
+UPDATING = "UpdatingPlugin"
 NOTHING_UPGRADING = "no node is upgrading"
 _ORDER = {state: rank for rank, state in enumerate(State)}
 _DEADLINE_EXCEEDED = "ProgressDeadlineExceeded"
@@ -90,6 +91,8 @@ def of_module(module: ResolvedModule, own_faults: Set[str] = frozenset()) -> lis
     if module.module and module.module.metadata.deleting and not module.gone:
         message = "the Module is deleted, and unloads nothing until deletionProtection is false"
         found.append(Problem("DeletionProtected", message, failed=True))
+    if module.frozen and not module.problems and module.plugin_sets.unidentified:
+        found.append(Problem(UPDATING, "its DaemonSets are being taken over"))
     rollout = module.rollout
     if rollout is None:
         return found

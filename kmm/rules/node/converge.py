@@ -15,7 +15,7 @@ from kmm.rules.module.resolved import ResolvedModule
 from kmm.rules.module.revisions import same_driver
 from kmm.rules.node import describe, health, kernel_state, pulling
 from kmm.rules.node.health_check import CheckState, plan_startup_check
-from kmm.rules.node.model import Decision, ModuleOnNode, NodePlan
+from kmm.rules.node.model import Decision, ModuleOnNode, NodePlan, StartWorker
 from kmm.rules.node.node_labels import (
     LabelPlan,
     Service,
@@ -156,10 +156,10 @@ def _runs_assignment(decision: Decision, loaded: Entry | None, service: Service)
 def _record(
     module: ResolvedModule, node: ModuleOnNode, loaded: Entry | None, work: PodPlan
 ) -> Entry | None:
-    """The old record is a sign of the reboot, and stays until the loader has had its try."""
-    is_loading = work.reason is not None and work.reason.state is State.LOADING
+    """The old record is a sign of the reboot, so it stays until that has been acted on."""
+    starting = any(isinstance(step, StartWorker) for step in work.steps)
     labelled = labels.ready(*module.key) in node.node.metadata.labels
-    if loaded is None and (is_loading or labelled) and kernel_state.rebooted(node):
+    if loaded is None and (starting or labelled) and kernel_state.rebooted(node):
         return node.recorded
     return loaded
 
