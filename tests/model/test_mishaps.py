@@ -218,3 +218,22 @@ def test_revisions_outlive_a_module_that_is_removed_by_force_for_an_hour():
     assert story.world["controllerrevisions"]
     story.run(after=3600)
     assert not story.world["controllerrevisions"]
+
+
+@pytest.mark.parametrize("field", ["devicePlugin", "dra"])
+def test_a_first_driver_that_offers_nothing_costs_one_node_its_in_tree_driver(field):
+    story = DefaultStory(0, field, moduleLoader=loader("gpu", "v1", in_tree=True))
+    story.world.spoil("gpu:v1", Defect.NO_DEVICES)
+    story.nodes = [story.join() for _ in range(3)]
+    story.run_past_deadlines(2)
+    assert story.degraded() == "RolloutFailed"
+    assert ever_tainted(story) == story.nodes[:1]
+
+
+def test_a_node_that_cannot_leave_yet_gets_no_new_plugin_on_its_old_driver():
+    story = DefaultStory(1, "dra", policy={"maxRemovals": "100%"})
+    story.world.set_disk_pressure(story.nodes[0], True)
+    story.apply(
+        selector={"gpu": "no"}, moduleLoader=loader("gpu", "v2"), **plugin("dra", "plugin:2")
+    )
+    assert (story.releases(), story.plugins()) == (["v1"], ["plugin:1"])

@@ -234,14 +234,25 @@ def _count_devices(snapshot: NodeSnapshot, key: Key, readings: Readings) -> int 
     driver = module.plugin_sets.dra_driver(plugin)
     if driver and readings.slices is not None:
         return len(published(each for each in readings.slices if each.spec.driver == driver))
-    is_countable = driver or (plugin and module.resource_names)
-    return snapshot.view(key).devices.offered if is_countable else None
+    if driver or (plugin and module.resource_names):
+        return snapshot.view(key).devices.offered
+    if plugin and _gives_up_in_tree_driver(snapshot, key):
+        return snapshot.count(snapshot.resources(key).new()).offered
+    return None
+
+
+def _gives_up_in_tree_driver(snapshot: NodeSnapshot, key: Key) -> bool:
+    """Nobody has counted the devices of such a node, but they may well have been at work."""
+    turn = snapshot.view(key).upgrade or snapshot.plan(key).turn
+    if turn is None or turn.goal.config is None:
+        return False
+    return bool(turn.fallback.is_empty and turn.goal.config.in_tree and turn.goal.id.plugin)
 
 
 def _best_devices(snapshot: NodeSnapshot, key: Key, readings: Readings) -> int:
     """A count that the whole group has lost is no fault of this node's, but none at all is."""
     best, in_group = snapshot.view(key).devices.best, readings.best_in_group
-    at_least = 1 if best or in_group else 0
+    at_least = 1 if best or in_group or _gives_up_in_tree_driver(snapshot, key) else 0
     # While a node is on trial or has just booted, its group may have no other node to go by.
     turn = snapshot.plan(key).turn
     is_on_trial = turn and (turn.repair or not snapshot.is_outdated(key))

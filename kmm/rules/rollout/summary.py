@@ -240,6 +240,10 @@ def result_of(snapshot: NodeSnapshot, key: Key) -> NodeResult:
     needs_proof = outdated and not module.ledger.is_proven(group, module.current(node))
     spec, plugins = module.current(node), tuple(r.id.plugin for r in revisions if r.id.plugin)
     has_old_driver = any(r.id.plugin and not same_driver(r, spec) for r in revisions)
+    on_old_driver = plugins if has_old_driver else ()
+    if loaded and assignment is None and not same_driver(loaded, spec):
+        # It is leaving, and until its labels have gone they start a plugin on the old driver.
+        on_old_driver += tuple(filter(None, [module.plugin_sets.selected_by(node.metadata.labels)]))
     waits = plan.turn or upgrade or plan.state is State.WAITING_FOR_HOLDERS
     above = (key, *snapshot.reloaded_with(key)) if waits else ()
     is_learning = plan.running and module.spec.device_plugin and not module.policy.resource_names
@@ -280,7 +284,7 @@ def result_of(snapshot: NodeSnapshot, key: Key) -> NodeResult:
         served=(loaded.version,) if loaded and wanted and not plan.leaving else (),
         drivers=(*(entry.revision for entry in entries), *(each.id.driver for each in revisions)),
         plugins=plugins,
-        on_old_driver=plugins if has_old_driver else (),
+        on_old_driver=on_old_driver,
         kept=((plan.kept, ran),) if plan.kept else (),
         new_resources=(new_resources,) if new_resources else (),
         serves_with=((group, plan.revision.id),) if is_evidence else (),
