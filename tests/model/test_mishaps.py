@@ -12,7 +12,7 @@ from kmm.cli.plan.nodes import change_on
 from tests.model.cluster import SELECTOR, loader, plugin
 from tests.model.kube_controllers import collect_garbage
 from tests.model.objects import GPU, owner_of
-from tests.model.story import DefaultStory
+from tests.model.story import DefaultStory, Story
 from tests.model.test_defaults import ever_tainted, forget_resources
 from tests.model.world import DEVICES, Defect
 
@@ -237,3 +237,21 @@ def test_a_node_that_cannot_leave_yet_gets_no_new_plugin_on_its_old_driver():
         selector={"gpu": "no"}, moduleLoader=loader("gpu", "v2"), **plugin("dra", "plugin:2")
     )
     assert (story.releases(), story.plugins()) == (["v1"], ["plugin:1"])
+
+
+@pytest.mark.parametrize("field", ["dra", "devicePlugin"])
+def test_an_inherited_plugin_runs_on_while_an_invalid_spec_delays_its_take_over(field):
+    story = Story(1, has_loader=False, **plugin(field))
+    (name,) = story.nodes
+    before = [pod["metadata"]["uid"] for pod in story.world.plugins(name)]
+    story.edit(upgradePolicy={"windows": [{"schedule": "never", "duration": "1h"}]})
+    story.lose("annotations")
+    for each in list(story.world["daemonsets"]):
+        unidentified = {"metadata": {"annotations": {labels.PLUGIN_REVISION: None}}}
+        story.storage.patch("daemonsets", each, unidentified)
+    story.run()
+    assert story.degraded() == "InvalidSpec"
+    assert [pod["metadata"]["uid"] for pod in story.world.plugins(name)] == before
+    story.apply(upgradePolicy={"windows": None})
+    assert [pod["metadata"]["uid"] for pod in story.world.plugins(name)] == before
+    assert story.ready()["status"] == "True"

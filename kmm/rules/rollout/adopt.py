@@ -11,6 +11,7 @@ from kmm.api.core import Toleration
 from kmm.api.nmc import Entry
 from kmm.rules import names, pods, taints
 from kmm.rules.module.ledger import group_of
+from kmm.rules.module.plugin_sets import slot_of
 from kmm.rules.module.resolved import ResolvedModule
 from kmm.rules.module.revisions import NodeRevision, PluginRevision, RevisionId, same_driver
 from kmm.rules.node import kernel_state
@@ -67,7 +68,7 @@ def _by_labels(
     """
     is_ready = kernel_state.lacks_record(node, module.key)
     if not (labelled or is_ready):
-        return None
+        return _inherited_plugin(module, node)
     fitting = (
         each
         for each in _candidates(module, node)
@@ -78,6 +79,15 @@ def _by_labels(
     others = (each for each in _candidates(module, node) if each.config and is_ready)
     guess = next(others, NodeRevision())
     return replace(guess, id=RevisionId(guess.id.driver, labelled))
+
+
+def _inherited_plugin(module: ResolvedModule, node: ModuleOnNode) -> NodeRevision | None:
+    """A DaemonSet that has yet to say which revision it runs serves the node all the same."""
+    for each in module.plugin_sets.unidentified:
+        role, version = slot_of(each)
+        if role and pods.runs_on(each, node.node.metadata.labels):
+            return NodeRevision(RevisionId("", PluginRevision(role, version, UNKNOWN)))
+    return None
 
 
 def _candidates(module: ResolvedModule, node: ModuleOnNode) -> list[NodeRevision]:
