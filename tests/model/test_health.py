@@ -7,7 +7,15 @@ import pytest
 from kmm import labels
 from tests.model.cluster import loader, plugin
 from tests.model.manager import SETTINGS, Manager
-from tests.model.objects import READY, STARTUP_TAINT, condition, labels_of, rollout_of, taints_of
+from tests.model.objects import (
+    GPU,
+    READY,
+    STARTUP_TAINT,
+    condition,
+    labels_of,
+    rollout_of,
+    taints_of,
+)
 from tests.model.story import DefaultStory, Story
 from tests.model.test_checks import pods_ever
 from tests.model.test_defaults import ever_tainted
@@ -319,3 +327,20 @@ def test_a_node_that_moves_to_a_module_with_the_same_driver_reloads_nothing(how,
     assert story.world.machines[name].loaded["gpu"]["name"] == "twin"
     assert condition(story.world["modules"]["twin"], "Ready")["reason"] == "AllNodesReady"
     assert (story.module is None) == (how == "rename")
+
+
+@pytest.mark.parametrize(
+    ("driver", "dependent", "unloads"), [("v1", "v1", 0), ("v1", "v2", 1), ("v2", "v1", 2)]
+)
+def test_a_dependent_moves_to_another_pool_along_with_its_driver(driver, dependent, unloads):
+    story = DefaultStory(1)
+    (name,) = story.nodes
+    story.add_module("peer", {READY: ""})
+    story.add_module("twin", {"gpu": "pool"}, moduleLoader=loader("gpu", driver))
+    on_twin = {labels.ready(GPU[0], "twin"): ""}
+    story.add_module("twin-peer", on_twin, moduleLoader=loader("peer", dependent))
+    story.label(name, "gpu", "pool")
+    story.run()
+    assert len(pods_ever(story, "Unload")) == unloads
+    loaded = story.world.machines[name].loaded
+    assert [loaded[each]["name"] for each in ("gpu", "peer")] == ["twin", "twin-peer"]

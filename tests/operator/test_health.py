@@ -128,8 +128,8 @@ def test_two_pools_run_two_versions_with_a_dependent_and_a_move_keeps_the_driver
     cluster.label(moving, {"pool": "next"})
     wait_for_pools(stable=staying, next=moving)
     assert "take-over" in steps(moving, cluster.key("next"))
-    unloaded = [each.subject.name for each in moving.history if each.what == "unload"]
-    assert unloaded == ["peer-stable"]
+    assert steps(moving, cluster.key("peer-next")) == ["take-over"]
+    assert "unload" not in steps(moving)
 
     newer = build.IMAGE.replace(":v1", ":v2")
     cluster.edit("next", moduleLoader={"container": {"containerImage": newer}})

@@ -40,6 +40,7 @@ class SharedNode(Protocol):
     def running_dra_drivers(self, module: Key) -> set[str]: ...
 
 
+Labels = dict[str, str]
 Owners = dict[str, list[Key]]
 """By a name from `ownership`: the Modules that have it on the node, or have been given it."""
 
@@ -73,12 +74,16 @@ class Rivalry(NamedTuple):
     snapshot: SharedNode
     asking_for: Callable[[str], Iterable[Key]]
 
-    def heir(self, module: ResolvedModule) -> Heir | None:
-        """Find who would load just what a Module that is leaving the node has loaded."""
+    def heir(self, module: ResolvedModule, above: tuple[Key, ...] = ()) -> Heir | None:
+        """Find who would load just what a Module that is leaving the node has loaded.
+
+        `above` are the dependents on whose behalf we ask, since two Modules can select each other.
+        """
         node, had = self.snapshot.node, self.snapshot.recorded.get(module.key)
         is_selected = not module.gone and names.matches(module.spec.selector, node.metadata.labels)
         if had is None or had.unload_from == "RecordIfAny" or is_selected:
             return None
+        coming = self._labels_of_heirs_below(module, (*above, module.key))
         askers = (
             k for n in ownership.kernel_module(had.config.modprobe) for k in self.asking_for(n)
         )
@@ -89,11 +94,17 @@ class Rivalry(NamedTuple):
             if given is None and key in self.snapshot.own_pods:
                 return Heir(key, has_it=False)
             first = given or (
-                _first_revision(other, node) if _could_take_over(other, node) else None
+                _first_revision(other, node) if _could_take_over(other, node, coming) else None
             )
             if first and same_driver(first, replace(had, version=first.version)):
                 return Heir(key, has_it=its is not None)
         return None
+
+    def _labels_of_heirs_below(self, module: ResolvedModule, above: tuple[Key, ...]) -> Labels:
+        """Return the `ready` labels that the heirs of a Module's dependencies are about to set."""
+        below = (each.module for each in module.dependencies.values() if each.module not in above)
+        heirs = (self.heir(self.snapshot.resolve(key), above) for key in below)
+        return {labels.ready(*heir.module): "" for heir in heirs if heir}
 
     def predecessor(self, key: Key) -> Key | None:
         """Find the Module that has left nothing here but a load for this one to take over."""
@@ -112,7 +123,7 @@ class Rivalry(NamedTuple):
             return False
         asking = {k for name in ownership.of_spec(module.snapshot) for k in self.asking_for(name)}
         others = (self.snapshot.resolve(key) for key in asking - {module.key})
-        return any(_could_take_over(each, self.snapshot.node) for each in others)
+        return any(_could_take_over(each, self.snapshot.node, {}) for each in others)
 
     def rival(self, module: ResolvedModule) -> Rival | None:
         """Whoever has a driver here owns it. If nobody has, the oldest Module that would does."""
@@ -146,9 +157,9 @@ def _needs(module: ResolvedModule, revision: NodeRevision) -> set[str]:
     return {*loaded, *ownership.dra_driver(module.plugin_sets.dra_driver(revision.id.plugin))}
 
 
-def _could_take_over(module: ResolvedModule, node: Node) -> bool:
-    """Whether a Module would give the node its driver, were that free."""
-    have, version = node.metadata.labels, module.spec.version
+def _could_take_over(module: ResolvedModule, node: Node, coming: Labels) -> bool:
+    """Whether a Module would give the node its driver, were that free and those labels set."""
+    have, version = node.metadata.labels | coming, module.spec.version
     is_asked = (
         not module.follows_version_label or have.get(labels.version_module(*module.key)) == version
     )
