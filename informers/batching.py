@@ -34,10 +34,5 @@ class Batching:
             if len(keys) < MANY_KEYS:
                 self._hurried_until = self._now() + HURRY_SECONDS
 
-    def is_crowded(self, lane: Hashable) -> bool:
-        """A lane with many urgent keys, such as a large rollout's, gains more from batches."""
-        with self._lock:
-            return len(self._urgent.get(lane, ())) == MANY_KEYS
-
     def seconds(self) -> float:
         return HURRIED_BATCH_SECONDS if self._now() < self._hurried_until else BATCH_SECONDS

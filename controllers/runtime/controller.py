@@ -149,8 +149,7 @@ class Controller(Generic[K]):
         if not watch.predicate(old, new):
             return
         priority = watch.priority(old, new)
-        at_once = priority.urgent and not watch.store.batching.is_crowded(priority.lane)
-        changes = self._urgent_changes if at_once else self._bulk_changes
+        changes = self._urgent_changes if priority.urgent else self._bulk_changes
         changes.put((watch, old, new, priority))
 
     def _dispatch(

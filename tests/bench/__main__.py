@@ -23,7 +23,7 @@ SCENARIOS = {
     each.__name__: each
     for each in (
         *(scenarios.fleet, scenarios.modules, scenarios.churn),
-        *(upgrades.upgrade, upgrades.urgent, kernels.patch_day),
+        *(upgrades.upgrade, upgrades.scale, upgrades.urgent, kernels.patch_day),
         *(recovery.power_cut, recovery.settled),
         *(hardships.restarts, hardships.regexps, hardships.render),
     )
@@ -82,7 +82,6 @@ def _arguments():
     add("scenarios", nargs="*", metavar="SCENARIO", help="fleet by default")
     add("--nodes", type=_count, default=100, metavar="N")
     add("--modules", type=_count, default=200, help="for modules: 200 by default")
-    add("--upgraded", type=_count, metavar="N", help="for upgrade: stop after so many nodes")
     add("--cycles", type=_count, default=10_000, help="for churn: 10000 by default")
     add(
         "--against",

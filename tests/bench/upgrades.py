@@ -38,18 +38,38 @@ def upgrade(rig, size):
         rig.create(dra_module("gpu", upgradePolicy=ROLLING))
         wait_served(rig, "gpu", len(nodes))
     with rig.metered() as rolling:
-        if size.upgraded:
-            _upgrade_some(rig, size.upgraded, taints)
-        else:
-            _upgrade(rig, "gpu", "v2", nodes, taints)
-    done = len(taints.lifted_at)
-    for what, cost, count in (("install", install, len(nodes)), ("upgrade", rolling, done)):
+        _upgrade(rig, "gpu", "v2", nodes, taints)
+    for what, cost in (("install", install), ("upgrade", rolling)):
         yield f"{what}, time (s)", cost.seconds
-        yield f"{what}, CPU a node (ms)", 1000 * cost.cpu / count
-        yield f"{what}, writes a node", cost.writes / count
+        yield f"{what}, CPU a node (ms)", 1000 * cost.cpu / len(nodes)
+        yield f"{what}, writes a node", cost.writes / len(nodes)
     for kind, count in rolling.writes_by_kind.most_common():
-        yield f"upgrade, writes a node: {kind}", count / done
+        yield f"upgrade, writes a node: {kind}", count / len(nodes)
     yield "upgrade, median time that a node is tainted (s)", median(taints.seconds)
+    yield "upgrade, peak memory (MiB)", rig.memory()
+
+
+def scale(rig, size):
+    """The CPU a node of that upgrade, from its first 600 nodes alone. N must be 700 or more."""
+    nodes = rig.add_nodes(f"node-{number:05}" for number in range(max(size.nodes, 700)))
+    taints = Taints(rig)
+    rig.start()
+    rig.create(dra_module("gpu", upgradePolicy=ROLLING))
+    wait_served(rig, "gpu", len(nodes))
+    rig.settle()
+
+    def cpu_until(count):
+        rig.wait(f"{count} nodes to be upgraded", lambda: len(taints.lifted_at) >= count)
+        return rig.cpu(), len(taints.lifted_at)
+
+    before = rig.cpu()
+    rig.patch("Module", "gpu", {"spec": {"moduleLoader": loader("gpu", "v2")}})
+    (early_cpu, early), (late_cpu, late) = cpu_until(200), cpu_until(600)
+    each_further = (late_cpu - early_cpu) / (late - early)
+    # The edit has every node planned anew. That is paid once, and shared by the whole fleet.
+    whole = early_cpu - before + each_further * (len(nodes) - early)
+    yield "upgrade, CPU of each further node (ms)", 1000 * each_further
+    yield "upgrade, CPU a node with the edit's share (ms)", 1000 * whole / len(nodes)
     yield "upgrade, peak memory (MiB)", rig.memory()
 
 
@@ -99,15 +119,6 @@ def _has_begun(rig, name):
 
 def _last(node, what):
     return max(each.time for each in node.history if each.what == what)
-
-
-def _upgrade_some(rig, count, taints):
-    """An edit has every node planned anew. That is part of the cost, however few follow."""
-    rig.patch("Module", "gpu", {"spec": {"moduleLoader": loader("gpu", "v2")}})
-    rig.wait(f"{count} nodes to be upgraded", lambda: len(taints.lifted_at) >= count)
-    # A pause would have all the others pull, so the pass is ended by an image that is not there.
-    rig.fleet.faults.missing_image("*:v2")
-    rig.wait("the last nodes", lambda: not taints.since)
 
 
 def _upgrade(rig, name, version, nodes, taints):
