@@ -171,8 +171,10 @@ def _disturbs(
     state = decision.reason.state if decision.reason else None
     # An idle node is tainted at once, and the caches cannot tell which users follow a label.
     is_admitted = decision.turn and node.node.metadata.name in module.upgrades
+    # A reload read the node's Pods when it withdrew the labels, and will again before it unloads.
+    only_waits = node.reloading and not (label_plan.changes or label_plan.kept)
     return bool(
-        label_plan.stops_plugin
+        (label_plan.stops_plugin and not only_waits)
         or (node.wanted and decision.revision.config is None)
         or (is_admitted and not (module.drain or node.upgrade))
         or state is State.WAITING_FOR_HOLDERS
