@@ -72,7 +72,7 @@ class PreflightReconciler:
             Watch(self._caches.nodes, after_node, delay=COALESCE_SECONDS, predicate=after_node),
             Watch(self._caches.revisions, each(lambda _: self._all()), delay=COALESCE_SECONDS),
             Watch(self._caches.mics, each(_preflight_of), delay=0.2),
-            Watch(self._caches.pods, each(_preflight_of), delay=0.2),
+            Watch(self._caches.pods, each(_preflight_of), delay=0.2, predicate=each(_preflight_of)),
         ]
 
     def _after_module_change(self, old: Module | None, new: Module | None) -> list[Key]:

@@ -127,7 +127,7 @@ def test_who_is_next(seen, expected):
 
 class Unbatched(PendingNodes):
     def batches(self):
-        return [{name} for name in self]
+        return [[name] for name in self]
 
 
 def test_batching_the_nodes_changes_nobodys_turn():

@@ -1,10 +1,10 @@
 """Which nodes a rollout works on: the canary, the budget, the zones and the windows."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Set
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from dataclasses import replace as with_fields
 from datetime import datetime, timedelta
-from heapq import heapify, heappop, merge
+from heapq import merge
 from itertools import takewhile
 from typing import NamedTuple
 
@@ -261,18 +261,13 @@ def queue(
         nodes.in_flight, nodes.deferred, nodes.yielded, nodes.tainted, *unavailable
     )
     first = sorted((name for name in involved if name in nodes.pending), key=rank)
-    batches = (_idle_first(names - involved, nodes.busy) for names in nodes.pending.batches())
-    ranked = merge(first, *(takewhile(may_join, each) for each in batches), key=rank)
-    return filter(may_join, ranked)
 
+    def idle_first(batch: Sequence[str]) -> Iterator[str]:
+        for is_busy in (False, True):
+            yield from (n for n in batch if n not in involved and (n in nodes.busy) == is_busy)
 
-def _idle_first(names: Set[str], busy: Set[str]) -> Iterator[str]:
-    """Yield the idle nodes and then the busy ones, by name. A heap sorts only what is taken."""
-    idle = names - busy
-    for heap in list(idle), list(names - idle):
-        heapify(heap)
-        while heap:
-            yield heappop(heap)
+    others = (takewhile(may_join, idle_first(each)) for each in nodes.pending.batches())
+    return filter(may_join, merge(first, *others, key=rank))
 
 
 def _under_way(

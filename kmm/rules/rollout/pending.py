@@ -1,6 +1,7 @@
 """The nodes that wait for their turn in a rollout."""
 
-from collections.abc import Iterable, Iterator, Mapping, Set
+from bisect import bisect_left, insort
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from enum import IntEnum, auto
 from typing import NamedTuple
 
@@ -43,7 +44,7 @@ class PendingNodes(Mapping[str, Pending]):
 
     def __init__(self, nodes: Mapping[str, Pending] | None = None) -> None:
         self._by_name: dict[str, Pending] = {}
-        self._batches: dict[Pending, set[str]] = {}
+        self._batches: dict[Pending, list[str]] = {}
         for name, pending in (nodes or {}).items():
             self.file(name, pending)
 
@@ -56,8 +57,8 @@ class PendingNodes(Mapping[str, Pending]):
     def __len__(self) -> int:
         return len(self._by_name)
 
-    def batches(self) -> Iterable[Set[str]]:
-        """The nodes of a batch differ only in what they would go back to."""
+    def batches(self) -> Iterable[Sequence[str]]:
+        """The nodes of a batch are sorted, and differ only in what they would go back to."""
         return self._batches.values()
 
     def kinds(self) -> Iterable[Pending]:
@@ -66,12 +67,13 @@ class PendingNodes(Mapping[str, Pending]):
     def file(self, name: str, pending: Pending | None) -> None:
         if before := self._by_name.pop(name, None):
             batch = _batch_of(before)
-            self._batches[batch].remove(name)
-            if not self._batches[batch]:
+            names = self._batches[batch]
+            del names[bisect_left(names, name)]
+            if not names:
                 del self._batches[batch]
         if pending:
             self._by_name[name] = pending
-            self._batches.setdefault(_batch_of(pending), set()).add(name)
+            insort(self._batches.setdefault(_batch_of(pending), []), name)
 
     def copy(self) -> "PendingNodes":
         copied = PendingNodes()
