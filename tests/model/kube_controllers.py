@@ -125,7 +125,10 @@ def _has_config(storage, pod):
 
 def _is_outdated(pod, daemon_set):
     template = daemon_set["spec"]["template"]
-    edited = pod["spec"].get("tolerations") != template["spec"].get("tolerations")
+    edited = any(
+        pod["spec"].get(part) != template["spec"].get(part)
+        for part in ("tolerations", "nodeSelector")
+    )
     return edited or image_of(pod) != image_of(template)
 
 

@@ -137,7 +137,7 @@ MUTANTS = [
     Mutant(
         "2 look live first",
         f"{NODE}/converge.py",
-        "(label_plan.stops_plugin and not only_waits)",
+        "(label_plan.stops and not only_waits)",
         "False",
         f"{DEFAULTS}::test_a_cordon_leaves_a_job_its_plugin",
     ),

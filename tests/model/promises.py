@@ -26,6 +26,7 @@ from tests.model.objects import (
     is_up,
     labels_of,
     obstacles,
+    repair_of,
     revision_of,
     role_of,
     rollout_of,
@@ -193,7 +194,9 @@ def a_failure_stops_the_rollout(seen, name):
     if not failure or failure.attempt != seen.attempt or seen.abort or name in failure.under_way:
         return None
     # A node may be repaired, or taken back from the revision that has failed.
-    if not seen.serves_fully(name) or seen.world.revision_on(name) == seen.in_spec(name):
+    if repair_of(seen.module, name) or not seen.serves_fully(name):
+        return None
+    if seen.world.revision_on(name) == seen.in_spec(name):
         return None
     return f"{name} is upgraded after the rollout has failed"
 
@@ -215,10 +218,14 @@ def a_new_node_is_spared_a_bad_driver(seen, name, revision):
     # A node that has just booted may be the canary.
     if not seen.nodes[name].is_owed_a_driver or seen.is_admitted(name):
         return None
+    # One that has lost its label, and waits for its removal, is left with what it had.
+    node = seen.world["nodes"][name]
+    if not is_selected(seen.spec, node) and seen.nodes[name].last_driver == revision[0]:
+        return None
     # A driver that has worked in its group, and has gone bad since, could not be foreseen.
     if seen.is_proven(revision, name):
         return None
-    faulty = seen.world.is_faulty(revision, group_of(seen.world["nodes"][name]))
+    faulty = seen.world.is_faulty(revision, group_of(node))
     return faulty and f"{name} gets {revision}, though its group has a revision that works"
 
 

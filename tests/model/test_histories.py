@@ -9,7 +9,10 @@ from tests.model.history import play
 
 HISTORIES = int(os.environ.get("HISTORIES", 200))
 BATCH = 50
-RARE_SEQUENCES = (372, 625, 935, 1280, 1952, 3079, 3520, 3754, 4462, 6944, 9969)
+RARE_SEQUENCES = (
+    *(372, 625, 935, 1280, 1952, 3079, 3520, 3754, 4445, 4462),
+    *(5730, 5928, 6504, 6944, 6959, 7918, 8012, 8102, 9969),
+)
 
 
 @pytest.mark.parametrize("first", range(0, HISTORIES, BATCH))

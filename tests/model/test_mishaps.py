@@ -255,3 +255,18 @@ def test_an_inherited_plugin_runs_on_while_an_invalid_spec_delays_its_take_over(
     story.apply(upgradePolicy={"windows": None})
     assert [pod["metadata"]["uid"] for pod in story.world.plugins(name)] == before
     assert story.ready()["status"] == "True"
+
+
+def test_a_node_that_proved_nothing_boots_into_the_good_revision():
+    story = DefaultStory(2, "dra", busy=1)
+    dead = story.nodes[1]
+    story.world.dead_nodes.add(dead)
+    story.world.spoil("gpu:v2", Defect.NO_DEVICES)
+    story.set_release("v2")
+    story.run_past_deadlines()
+    assert story.releases() == ["v1", "v2"]
+    story.apply(upgradePolicy={"windows": [{"schedule": "0 0 1 6 *", "duration": "1h"}]})
+    story.world.dead_nodes.clear()
+    story.boot(dead)
+    story.run()
+    assert (story.releases(), story.devices()) == (["v1", "v1"], [DEVICES] * 2)

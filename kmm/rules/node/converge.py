@@ -63,7 +63,7 @@ def converge(
     label_plan = plan_labels(module, node, selection, wanted, loaded, service)
     is_looked_for = wanted and not loaded and kernel_state.lacks_record(node, module.key)
     if postponed or is_looked_for:
-        label_plan = LabelPlan({})
+        label_plan = LabelPlan({}, kept=label_plan.stops if postponed else None)
 
     # And for its Pods.
     may_run = _plugin_may_run(module, node, label_plan)
@@ -174,7 +174,7 @@ def _disturbs(
     # A reload read the node's Pods when it withdrew the labels, and will again before it unloads.
     only_waits = node.reloading and not (label_plan.changes or label_plan.kept)
     return bool(
-        (label_plan.stops_plugin and not only_waits)
+        (label_plan.stops and not only_waits)
         or (node.wanted and decision.revision.config is None)
         or (is_admitted and not (module.drain or node.upgrade))
         or state is State.WAITING_FOR_HOLDERS

@@ -40,10 +40,10 @@ class Service(Struct, frozen=True):
 
 class LabelPlan(Struct, frozen=True):
     changes: Labels
-    stops_plugin: bool = False
-    """The Module's labels were to take a plugin away, whether or not they do."""
+    stops: Slot | None = None
+    """The plugin that the Module's labels were to take away, whether or not they do."""
     kept: Slot | None = None
-    """The plugin should stop, but stays for the Pods that use its devices."""
+    """The plugin should stop, but stays for its users or until an unloader can run."""
 
 
 def plan_service(
@@ -90,7 +90,7 @@ def plan_labels(
         gates = {labels.plugin_target(*module.key, kept.role): ""}
     desired = gates | _version_labels(module, node, selection, wanted, loaded)
     changes = {label: value for label, value in desired.items() if have.get(label) != value}
-    return LabelPlan(changes, stopped is not None, kept)
+    return LabelPlan(changes, stopped, kept)
 
 
 def holders(module: ResolvedModule, node: ModuleOnNode) -> list[DeviceUser]:

@@ -188,7 +188,8 @@ def has_nothing_to_lose(case: Case) -> Decision | None:
     if safe is None or case.is_loaded or kernel_state.lacks_record(node, module.key):
         return None
     has_failed = ledger.has_failed(case.group, own.revision) and own.tried != "Passed"
-    is_a_guess = own.origin is Origin.ADOPTED and not ledger.has_passed(case.group, own.revision)
+    is_unverified = own.origin is Origin.ADOPTED or own.tried == "NoVerdict"
+    is_a_guess = is_unverified and not ledger.has_passed(case.group, own.revision)
     # It has just come back from this one, which did not load.
     has_tried_it = own.origin is Origin.ROLLBACK and same_revision(safe, case.spec)
     is_free = (_cannot_load(node) and not has_tried_it) or has_failed or is_a_guess

@@ -47,10 +47,20 @@ class ExtendedResources:
         return [n for n in sorted(self.node.status.allocatable) if "/" in n and n not in others]
 
     def only_candidate(self) -> list[str]:
-        """A plugin that was running before we came has taught us nothing, but may be alone."""
-        was_found = self.assignment and self._offered_before is None and self.has_device_plugin
-        candidates = self.in_doubt() if was_found else []
+        """Nothing is learnt of a plugin that ran before we came, or has lost all its devices.
+
+        Its resource may still be the only one that is unaccounted for.
+        """
+        own, before = self.assignment, self._offered_before
+        if not (own and self.has_device_plugin and (before is None or own.best_devices)):
+            return []
+        candidates = [name for name in self.in_doubt() if name not in (before or ())]
         return candidates if len(candidates) == 1 else []
+
+    @property
+    def can_tell_new(self) -> bool:
+        """Whether we saw the node before its device plugin started."""
+        return self._offered_before is not None
 
     def before_renaming(self) -> Sequence[str]:
         """Those under which an earlier plugin may still offer what the spec's has renamed."""

@@ -236,8 +236,9 @@ def _count_devices(snapshot: NodeSnapshot, key: Key, readings: Readings) -> int 
         return len(published(each for each in readings.slices if each.spec.driver == driver))
     if driver or (plugin and module.resource_names):
         return snapshot.view(key).devices.offered
-    if plugin and _gives_up_in_tree_driver(snapshot, key):
-        return snapshot.count(snapshot.resources(key).new()).offered
+    resources = snapshot.resources(key)
+    if plugin and resources.can_tell_new and _gives_up_in_tree_driver(snapshot, key):
+        return snapshot.count(resources.new()).offered
     return None
 
 

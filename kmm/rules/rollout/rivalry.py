@@ -15,7 +15,7 @@ from kmm.rules.module.ledger import group_of
 from kmm.rules.module.resolved import ResolvedModule
 from kmm.rules.module.revisions import NodeRevision, same_driver
 from kmm.rules.node import ownership
-from kmm.rules.node.assignment import assignment_of
+from kmm.rules.node.assignment import assignment_of, assignments
 from kmm.rules.node.model import Heir, NodePlan, Rival
 from kmm.rules.node.node_labels import has_plugin_target
 from kmm.rules.rollout.assign import has_never_served
@@ -50,6 +50,10 @@ def kernel_module_owners(snapshot: SharedNode) -> Owners:
     entries = (*snapshot.wanted.items(), *snapshot.recorded.items())
     have = {(key, each.config.modprobe.module_name) for key, each in entries}
     have.update((each.entry.key, each.entry.config.modprobe.module_name) for each in workers)
+    # An upgrade may need the way back, so the node's earlier kernel module stays reserved.
+    for key, its in assignments(snapshot.node).items():
+        if earlier := its.upgrade and its.upgrade.fallback.config:
+            have.add((key, earlier.modprobe.module_name))
     owners: Owners = defaultdict(list)
     # What a deleted Module has left until the next reboot has no owner, and is no trace.
     for key, module_name in sorted(each for each in have if each[0] in snapshot.traces):
