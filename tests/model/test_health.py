@@ -344,3 +344,40 @@ def test_a_dependent_moves_to_another_pool_along_with_its_driver(driver, depende
     assert len(pods_ever(story, "Unload")) == unloads
     loaded = story.world.machines[name].loaded
     assert [loaded[each]["name"] for each in ("gpu", "peer")] == ["twin", "twin-peer"]
+
+
+def a_move_under_way(rounds):
+    """A driver and its dependent are so many rounds into their hand-over to another pool."""
+    story = DefaultStory(1)
+    story.add_module("peer", {READY: ""})
+    story.add_module("twin", {"gpu": "pool"}, moduleLoader=loader("gpu", "v1"))
+    on_twin = {labels.ready(GPU[0], "twin"): ""}
+    story.add_module("twin-peer", on_twin, moduleLoader=loader("peer", "v1"))
+    story.label(story.nodes[0], "gpu", "pool")
+    for _ in range(rounds):
+        story.round()
+    return story
+
+
+def owners_in_the_kernel(story):
+    loaded = story.world.machines[story.nodes[0]].loaded
+    return {module: entry["name"] for module, entry in loaded.items()}
+
+
+@pytest.mark.parametrize("rounds", [3, 4, 5])
+def test_a_move_that_is_undone_half_way_hands_the_loads_back(rounds):
+    story = a_move_under_way(rounds)
+    story.label(story.nodes[0], "gpu", "yes")
+    story.run()
+    assert owners_in_the_kernel(story) == {"gpu": "gpu", "peer": "peer"}
+    assert story.ready()["status"] == "True"
+
+
+@pytest.mark.parametrize("rounds", [3, 4, 5])
+@pytest.mark.parametrize(("heir", "left"), [("twin", {}), ("twin-peer", {"gpu": "twin"})])
+def test_an_heir_that_is_deleted_half_way_unloads_what_it_has_taken_over(heir, left, rounds):
+    story = a_move_under_way(rounds)
+    story.storage.delete("modules", heir)
+    story.run()
+    assert owners_in_the_kernel(story) == left
+    assert heir not in story.world["modules"]

@@ -90,7 +90,8 @@ def has_another_owner(case: Case) -> Decision | None:
     rival, own = case.node.rival, case.own
     if rival is None:
         return None
-    has_it = own and (case.node.wanted or case.is_loaded or not own.revision.has_loader)
+    keeps_load = case.is_loaded and case.node.heir is None
+    has_it = own and (case.node.wanted or keeps_load or not own.revision.has_loader)
     state = State.SHARED_DRIVER if rival.shares else State.WAITING_FOR_OWNER
     reason = Reason(state, f"the Module {rival.module} has {rival.driver}{' too' * rival.shares}")
     return Decision(own if has_it else None, reason)

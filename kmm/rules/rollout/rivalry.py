@@ -16,6 +16,7 @@ from kmm.rules.module.resolved import ResolvedModule
 from kmm.rules.module.revisions import NodeRevision, same_driver
 from kmm.rules.node import ownership
 from kmm.rules.node.assignment import assignment_of, assignments
+from kmm.rules.node.kernel_state import is_current
 from kmm.rules.node.model import Heir, NodePlan, Rival
 from kmm.rules.node.node_labels import has_plugin_target
 from kmm.rules.rollout.assign import has_never_served
@@ -45,8 +46,12 @@ Owners = dict[str, list[Key]]
 """By a name from `ownership`: the Modules that have it on the node, or have been given it."""
 
 
+def _workers(snapshot: SharedNode) -> Iterable[pods.Worker]:
+    return filter(None, (pods.as_worker(p) for its in snapshot.own_pods.values() for p in its))
+
+
 def kernel_module_owners(snapshot: SharedNode) -> Owners:
-    workers = filter(None, (pods.as_worker(p) for its in snapshot.own_pods.values() for p in its))
+    workers = _workers(snapshot)
     entries = (*snapshot.wanted.items(), *snapshot.recorded.items())
     have = {(key, each.config.modprobe.module_name) for key, each in entries}
     have.update((each.entry.key, each.entry.config.modprobe.module_name) for each in workers)
@@ -85,7 +90,13 @@ class Rivalry(NamedTuple):
         """
         node, had = self.snapshot.node, self.snapshot.recorded.get(module.key)
         is_selected = not module.gone and names.matches(module.spec.selector, node.metadata.labels)
-        if had is None or had.unload_from == "RecordIfAny" or is_selected:
+        if had is None or had.unload_from == "RecordIfAny":
+            return None
+        # A loader that has begun to take the load does so, whatever the selectors say by now.
+        if taker := self._taker(module.key):
+            # Both records change in one write. With two, each Module could leave it to the other.
+            return Heir(taker.entry.key, has_it=taker.succeeded)
+        if is_selected:
             return None
         coming = self._labels_of_heirs_below(module, (*above, module.key))
         askers = (
@@ -103,6 +114,11 @@ class Rivalry(NamedTuple):
             if first and same_driver(first, replace(had, version=first.version)):
                 return Heir(key, has_it=its is not None)
         return None
+
+    def _taker(self, giver: Key) -> pods.Worker | None:
+        """Return the loader that has been sent to take over a Module's load."""
+        sent = (each for each in _workers(self.snapshot) if each.entry.takes_over == str(giver))
+        return next((each for each in sent if is_current(each, self.snapshot.node)), None)
 
     def _labels_of_heirs_below(self, module: ResolvedModule, above: tuple[Key, ...]) -> Labels:
         """Return the `ready` labels that the heirs of a Module's dependencies are about to set."""
