@@ -239,21 +239,31 @@ def test_a_node_that_cannot_leave_yet_gets_no_new_plugin_on_its_old_driver():
     assert (story.releases(), story.plugins()) == (["v1"], ["plugin:1"])
 
 
-@pytest.mark.parametrize("field", ["dra", "devicePlugin"])
-def test_an_inherited_plugin_runs_on_while_an_invalid_spec_delays_its_take_over(field):
-    story = Story(1, has_loader=False, **plugin(field))
-    (name,) = story.nodes
-    before = [pod["metadata"]["uid"] for pod in story.world.plugins(name)]
-    story.edit(upgradePolicy={"windows": [{"schedule": "never", "duration": "1h"}]})
-    story.lose("annotations")
+INVALID = {"windows": [{"schedule": "never", "duration": "1h"}]}
+
+
+def plugin_pods(story):
+    return [pod["metadata"]["uid"] for name in story.nodes for pod in story.world.plugins(name)]
+
+
+def unidentify_daemon_sets(story):
     for each in list(story.world["daemonsets"]):
         unidentified = {"metadata": {"annotations": {labels.PLUGIN_REVISION: None}}}
         story.storage.patch("daemonsets", each, unidentified)
+
+
+@pytest.mark.parametrize("field", ["dra", "devicePlugin"])
+def test_an_inherited_plugin_runs_on_while_an_invalid_spec_delays_its_take_over(field):
+    story = Story(1, has_loader=False, **plugin(field))
+    before = plugin_pods(story)
+    story.edit(upgradePolicy=INVALID)
+    story.lose("annotations")
+    unidentify_daemon_sets(story)
     story.run()
     assert story.degraded() == "InvalidSpec"
-    assert [pod["metadata"]["uid"] for pod in story.world.plugins(name)] == before
+    assert plugin_pods(story) == before
     story.apply(upgradePolicy={"windows": None})
-    assert [pod["metadata"]["uid"] for pod in story.world.plugins(name)] == before
+    assert plugin_pods(story) == before
     assert story.ready()["status"] == "True"
 
 
@@ -270,3 +280,47 @@ def test_a_node_that_proved_nothing_boots_into_the_good_revision():
     story.boot(dead)
     story.run()
     assert (story.releases(), story.devices()) == (["v1", "v1"], [DEVICES] * 2)
+
+
+@pytest.mark.parametrize("versioned", [False, True])
+@pytest.mark.parametrize("policy", [INVALID, {}], ids=["invalid", "valid"])
+def test_a_rollouts_second_daemon_set_serves_on_while_it_is_not_identified(policy, versioned):
+    story = Story(0, moduleLoader=loader("gpu", "v1", versioned))
+    story.nodes = [story.join()]
+    story.run()
+    story.apply(**plugin("dra", "plugin:2"))
+    before = plugin_pods(story)
+    story.edit(upgradePolicy=policy)
+    story.lose("annotations", "status")
+    unidentify_daemon_sets(story)
+    story.run()
+    assert plugin_pods(story) == before
+    story.apply(upgradePolicy={"windows": None})
+    assert (plugin_pods(story), story.ready()["status"]) == (before, "True")
+
+
+def test_a_node_whose_records_are_all_lost_serves_on_under_an_invalid_spec():
+    story = DefaultStory(1)
+    before = plugin_pods(story)
+    story.edit(upgradePolicy=INVALID)
+    story.lose("annotations", "nodemodulesconfigs", "controllerrevisions")
+    story.run()
+    assert plugin_pods(story) == before
+    story.apply(upgradePolicy={"windows": None})
+    assert (plugin_pods(story), story.ready()["status"]) == (before, "True")
+
+
+@pytest.mark.parametrize("event", ["cordon", "deletion"])
+def test_a_job_keeps_a_device_plugin_of_the_go_operators_that_is_not_taken_over_yet(event):
+    story = DefaultStory(1, busy=1)
+    (name,), (daemon_set,) = story.nodes, story.world["daemonsets"]
+    before, target = plugin_pods(story), labels.plugin_target(*GPU, "device-plugin")
+    story.lose("annotations", "status", "controllerrevisions")
+    unidentify_daemon_sets(story)
+    by_ready_alone = {"spec": {"template": {"spec": {"nodeSelector": {target: None}}}}}
+    story.storage.patch("daemonsets", daemon_set, by_ready_alone)
+    story.label(name, target, None)
+    story.world.set_cordon(name, True) if event == "cordon" else story.delete()
+    story.restart_manager()
+    story.run()
+    assert plugin_pods(story) == before

@@ -118,6 +118,10 @@ class PluginSets:
 
         A rollout may have left several. A node then stays with the one that it keeps, if any.
         """
+        # Only its annotation says which version a rollout's further DaemonSet runs.
+        may_be_of_version = not version or (kept or "").startswith(f"{version[:48]}-")
+        if kept and may_be_of_version and Slot(role, kept) in map(slot_of, self.unidentified):
+            return Slot(role, kept)
         spec_plugin = id_of(self.current).plugin if len(self.daemon_sets) > 1 else None
         candidates = [
             (slot_of(each), runs)

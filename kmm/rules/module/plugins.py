@@ -171,6 +171,10 @@ def identify(
     """Work out which revision a DaemonSet runs that does not say so."""
     role, version = slot_of(daemon_set)
     assert role is not None
+    # A rollout's further DaemonSet selects its plugin's hash, where the first has the version.
+    for plugin in module.plugin_sets.stored:
+        if plugin.role == role and version.endswith(plugin.spec_hash):
+            return plugin
     candidates = [s for s in (module.snapshot, *module.snapshots) if _has_plugin(s, role, version)]
     # If we wrote it and nothing fits, the spec was edited while no manager ran.
     ours = labels.APPLIED in daemon_set.metadata.annotations

@@ -61,7 +61,9 @@ def converge(
     # What that means for its labels, which start and stop its plugin.
     service = plan_service(module, node, decision, wanted, loaded, leaving=leaving)
     label_plan = plan_labels(module, node, selection, wanted, loaded, service)
-    is_looked_for = wanted and not loaded and kernel_state.lacks_record(node, module.key)
+    # A frozen Module may have no spec to look for the load with, until it is corrected.
+    may_look = wanted or module.frozen
+    is_looked_for = may_look and not loaded and kernel_state.lacks_record(node, module.key)
     if postponed or is_looked_for:
         label_plan = LabelPlan({}, kept=label_plan.stops if postponed else None)
 

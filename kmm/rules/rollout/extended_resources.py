@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from kmm import labels
 from kmm.api.core import Node
+from kmm.rules import pods
 from kmm.rules.module.resolved import ResolvedModule
 from kmm.rules.node.assignment import Assignment
 
@@ -26,7 +27,11 @@ class ExtendedResources:
         plugin = self.assignment.revision.id.plugin if self.assignment else None
         target = labels.plugin_target(*self.module.key, "device-plugin")
         is_assigned = plugin is not None and plugin.role == "device-plugin"
-        return is_assigned or target in self.node.metadata.labels
+        have = self.node.metadata.labels
+        # The Go operator's DaemonSet runs with neither an assignment nor our label.
+        inherited = (each for each in self.module.daemon_sets if pods.runs_on(each, have))
+        roles = (pods.role_of(each.metadata) for each in inherited)
+        return is_assigned or target in have or "device-plugin" in roles
 
     def ours(self) -> set[str]:
         """Those that the spec names or that were learnt, and those of the node's own revision."""
