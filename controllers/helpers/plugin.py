@@ -110,7 +110,7 @@ class PluginReconciler:
                 set(summary.on_old_driver),
                 set(summary.kept),
             )
-            kept = any(reason.state is State.WAITING_FOR_HOLDERS for reason in summary.reasons)
+            kept = summary.may_have_holders()
             held = bool(summary.traits.keys() & {Trait.REMOVAL_HELD, Trait.KEEPS_TOLERATIONS})
         others = (m.metadata.key for m in caches.modules.all() if m.spec.dra and self.role == "dra")
         return Observation(

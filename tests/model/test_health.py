@@ -1,5 +1,6 @@
 """A driver that breaks after its rollout: what is said, what is kept off, what is repaired."""
 
+from contextlib import suppress
 from dataclasses import replace
 
 import pytest
@@ -16,6 +17,7 @@ from tests.model.objects import (
     rollout_of,
     taints_of,
 )
+from tests.model.storage import Crash
 from tests.model.story import DefaultStory, Story
 from tests.model.test_checks import pods_ever
 from tests.model.test_defaults import ever_tainted
@@ -381,3 +383,32 @@ def test_an_heir_that_is_deleted_half_way_unloads_what_it_has_taken_over(heir, l
     story.run()
     assert owners_in_the_kernel(story) == left
     assert heir not in story.world["modules"]
+
+
+def test_a_dependent_is_handed_over_whichever_write_is_a_managers_last():
+    for writes in range(1, 30):
+        story = a_move_under_way(0)
+        story.storage.mishap = (writes, Crash())
+        with suppress(Crash):
+            story.run()
+        story.storage.mishap = None
+        story.restart_manager()
+        story.run()
+        assert not pods_ever(story, "Unload"), writes
+
+
+def test_an_heir_unloads_no_driver_under_a_dependent_of_its_predecessor():
+    story = DefaultStory(1, **plugin(None))
+    (name,) = story.nodes
+    story.add_module("peer", {READY: ""}, **plugin("dra"))
+    story.add_module("twin", {"gpu": "pool"}, moduleLoader=loader("gpu", "v1"))
+    story.world.start_user(name, "dra")
+    story.world.machines[name].user = None  # The referee would take it for a user of gpu's plugin.
+    story.label(name, "gpu", "pool")
+    story.run()
+    story.storage.delete("modules", "twin")
+    story.run()
+    assert owners_in_the_kernel(story) == {"gpu": "twin", "peer": "peer"}
+    story.world.end_user(name)
+    story.run()
+    assert owners_in_the_kernel(story) == {}

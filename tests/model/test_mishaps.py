@@ -11,7 +11,7 @@ from kmm.cli.plan.model import Action
 from kmm.cli.plan.nodes import change_on
 from tests.model.cluster import SELECTOR, loader, plugin
 from tests.model.kube_controllers import collect_garbage
-from tests.model.objects import GPU, owner_of
+from tests.model.objects import GPU, READY, owner_of
 from tests.model.story import DefaultStory, Story
 from tests.model.test_defaults import ever_tainted, forget_resources
 from tests.model.world import DEVICES, Defect
@@ -310,17 +310,35 @@ def test_a_node_whose_records_are_all_lost_serves_on_under_an_invalid_spec():
     assert (plugin_pods(story), story.ready()["status"]) == (before, "True")
 
 
-@pytest.mark.parametrize("event", ["cordon", "deletion"])
-def test_a_job_keeps_a_device_plugin_of_the_go_operators_that_is_not_taken_over_yet(event):
-    story = DefaultStory(1, busy=1)
+@pytest.mark.parametrize("has_loader", [True, False])
+@pytest.mark.parametrize("event", ["cordon", "deletion", "later deletion"])
+def test_a_job_keeps_a_device_plugin_of_the_go_operators_until_its_take_over(event, has_loader):
+    story = DefaultStory(1, busy=1, moduleLoader=loader("gpu", "v1") if has_loader else None)
     (name,), (daemon_set,) = story.nodes, story.world["daemonsets"]
     before, target = plugin_pods(story), labels.plugin_target(*GPU, "device-plugin")
     story.lose("annotations", "status", "controllerrevisions")
     unidentify_daemon_sets(story)
-    by_ready_alone = {"spec": {"template": {"spec": {"nodeSelector": {target: None}}}}}
-    story.storage.patch("daemonsets", daemon_set, by_ready_alone)
+    selects = {"nodeSelector": {target: None} | ({} if has_loader else SELECTOR)}
+    story.storage.patch("daemonsets", daemon_set, {"spec": {"template": {"spec": selects}}})
     story.label(name, target, None)
-    story.world.set_cordon(name, True) if event == "cordon" else story.delete()
     story.restart_manager()
+    if event == "later deletion":
+        story.apply(upgradePolicy=INVALID)
+    story.world.set_cordon(name, True) if event == "cordon" else story.delete()
     story.run()
     assert plugin_pods(story) == before
+    story.end_jobs()
+    assert (story.module is None) == (event != "cordon")
+
+
+@pytest.mark.parametrize("has_loader", [True, False])
+def test_a_dependent_serves_on_while_its_drivers_lost_record_is_looked_for(has_loader):
+    story = DefaultStory(1, **plugin(None))
+    peer = loader("peer", "v1") if has_loader else None
+    story.add_module("peer", {READY: ""}, moduleLoader=peer, **plugin("devicePlugin"))
+    before = set(story.world["pods"])
+    story.edit(upgradePolicy=INVALID)
+    story.lose("annotations", "nodemodulesconfigs", "controllerrevisions")
+    story.run()
+    story.apply(upgradePolicy={"windows": None})
+    assert set(story.world["pods"]) == before

@@ -90,13 +90,11 @@ class Rivalry(NamedTuple):
         """
         node, had = self.snapshot.node, self.snapshot.recorded.get(module.key)
         is_selected = not module.gone and names.matches(module.spec.selector, node.metadata.labels)
-        if had is None or had.unload_from == "RecordIfAny":
-            return None
         # A loader that has begun to take the load does so, whatever the selectors say by now.
         if taker := self._taker(module.key):
             # Both records change in one write. With two, each Module could leave it to the other.
             return Heir(taker.entry.key, has_it=taker.succeeded)
-        if is_selected:
+        if had is None or had.unload_from == "RecordIfAny" or is_selected:
             return None
         coming = self._labels_of_heirs_below(module, (*above, module.key))
         askers = (

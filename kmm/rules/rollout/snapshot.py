@@ -273,13 +273,23 @@ class NodeSnapshot:
 
     def _dependents_here(self, module: Key) -> Iterator[Key]:
         lingering = self._needed_by.get(str(module), ())
-        for other in dict.fromkeys((*self._modules.dependents_of(module), *lingering)):
+        selecting = self._modules.dependents_of(module)
+        for other in dict.fromkeys((*selecting, *lingering, *self._inherited_dependents(module))):
             entry = self.recorded.get(other)
             loaded = entry and not kernel_state.rebooted(ModuleOnNode(self.node, recorded=entry))
             working = any(map(pods.as_worker, self.own_pods.get(other, ())))
             needs = {label.module for label in self.resolve(module).dependencies.values()}
             # Two Modules that select each other would otherwise wait for each other.
             if other not in needs and (loaded or working or other in self.plugins):
+                yield other
+
+    def _inherited_dependents(self, module: Key) -> Iterator[Key]:
+        """Return the Modules that stand on a load which this one has taken over."""
+        for other in sorted({*self.recorded, *self.plugins} - {module}):
+            below = (each.module for each in self.resolve(other).dependencies.values())
+            givers = (self.resolve(key).snapshot for key in below if key not in self.recorded)
+            drivers = (name for each in givers for name in ownership.of_spec(each))
+            if any(module in self._kernel_modules.get(name, ()) for name in drivers):
                 yield other
 
     def _missing(self, module: ResolvedModule) -> Iterator[Dependency]:
@@ -307,7 +317,8 @@ class NodeSnapshot:
                 continue
             # A label can outlive the truth for a moment, say just after a reboot.
             if not labelled or plan.loaded is None:
-                yield Dependency(label, other, loaded=stays)
+                is_looked_for = kernel_state.lacks_record(self.view(other), other)
+                yield Dependency(label, other, loaded=stays or is_looked_for)
 
 
 def _accepted_devices(module: ResolvedModule, node: Node) -> int:

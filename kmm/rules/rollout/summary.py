@@ -30,7 +30,7 @@ from kmm.rules.rollout.outbreaks import Suspicion, suspicion_of
 from kmm.rules.rollout.pending import Pending, PendingNodes, Urgency
 from kmm.rules.rollout.snapshot import NodeSnapshot
 from kmm.rules.rollout.turns import reloads
-from kmm.rules.states import OWN_FAULTS, Reason, State
+from kmm.rules.states import OWN_FAULTS, PLUGIN_STOPPING, Reason, State
 
 G = TypeVar("G", bound=Hashable)
 _PASSED_OVER = (State.SKIPPED, State.OPTED_OUT, State.WAITING_FOR_OWNER, State.SHARED_DRIVER)
@@ -175,6 +175,12 @@ class ModuleSummary:
 
     def image_ids(self) -> set[tuple[str, ...]]:
         return set(self._image_users)
+
+    def may_have_holders(self) -> bool:
+        """A sweep knows no users without a claim. Only the node's own pass looks for those."""
+        stopping = (self.results[name] for name in self.reasons.get(PLUGIN_STOPPING, ()))
+        is_unread = any(each.reconciled_state is not State.STOPPING_PLUGIN for each in stopping)
+        return is_unread or any(each.state is State.WAITING_FOR_HOLDERS for each in self.reasons)
 
     def own_faults(self) -> set[str]:
         faulty = self.traits.get(Trait.FAULTY, ())
