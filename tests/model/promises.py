@@ -82,7 +82,7 @@ def a_job_keeps_its_driver(seen, name, what):
 
 def _is_moved_past_an_unknown_user(seen, name):
     """A version label waits only for users that are known for certain."""
-    if seen.module is None:
+    if seen.spec is None:
         return False
     spec, status = seen.module["spec"], seen.module.get("status", {})
     is_named = spec["upgradePolicy"].get("resourceNames") or status.get("resourceNames")

@@ -320,13 +320,16 @@ def test_a_job_keeps_a_device_plugin_of_the_go_operators_until_its_take_over(eve
     unidentify_daemon_sets(story)
     selects = {"nodeSelector": {target: None} | ({} if has_loader else SELECTOR)}
     story.storage.patch("daemonsets", daemon_set, {"spec": {"template": {"spec": selects}}})
+    for pod in story.world.plugins(name):
+        story.storage.patch("pods", pod["metadata"]["name"], {"spec": selects})
     story.label(name, target, None)
     story.restart_manager()
     if event == "later deletion":
         story.apply(upgradePolicy=INVALID)
     story.world.set_cordon(name, True) if event == "cordon" else story.delete()
     story.run()
-    assert plugin_pods(story) == before
+    # A take-over gives the DaemonSet our node selector, and so replaces its Pods once.
+    assert story.devices() == [DEVICES] if event == "cordon" else plugin_pods(story) == before
     story.end_jobs()
     assert (story.module is None) == (event != "cordon")
 

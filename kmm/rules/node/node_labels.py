@@ -95,7 +95,7 @@ def plan_labels(
 
 def holders(module: ResolvedModule, node: ModuleOnNode) -> list[DeviceUser]:
     """Return the users for whom the plugin stays. A version label waits only for certain ones."""
-    counted = (each for each in node.users if each.certain or not module.follows_version_label)
+    counted = (each for each in node.users if each.certain or module.waits_for_possible_users)
     return [each for each in counted if not each.follows_label]
 
 

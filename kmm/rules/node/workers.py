@@ -235,7 +235,7 @@ def _wait_for_users(
     """Name whoever still depends on what is in the kernel."""
     if node.plugins or plugin_may_run:
         return node_down(node.node) or PLUGIN_STOPPING
-    counted = (each for each in node.users if each.certain or not module.follows_version_label)
+    counted = (each for each in node.users if each.certain or module.waits_for_possible_users)
     if running := [each for each in counted if each.running]:
         return Reason(State.WAITING_FOR_HOLDERS, name_users(running))
     if action == "Unload" and node.dependents:

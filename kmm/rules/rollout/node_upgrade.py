@@ -169,10 +169,12 @@ def plan_upgrade(
     needed = {check_name * checking, log_name * progress.reads_kernel_log}
     spent = (p for name, p in checks.items() if name not in needed or health_check.was_rejected(p))
     counts_devices = progress.assignment.reloading and plan.running and readings.slices is not None
+    # After an edit, a drain that can still be called off may turn out to be for nothing.
+    is_confirmed = not before.can_be_released or (module.rollout is not None and plan.pulled)
     return UpgradeStep(
         before,
         progress,
-        evictions=users.evictions if goes_on and not readings.error else (),
+        evictions=users.evictions if goes_on and is_confirmed and not readings.error else (),
         check_to_start=check_name if checking and check_name not in checks else "",
         log_reader_to_start=log_name if log_name in needed - checks.keys() else "",
         kernel_warning=seen.kernel_log.warning if seen.kernel_log and progress.verdict else "",

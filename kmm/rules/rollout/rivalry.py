@@ -35,6 +35,8 @@ class SharedNode(Protocol):
     def traces(self) -> set[Key]: ...
     @property
     def leaving(self) -> list[Key]: ...
+    @property
+    def takers(self) -> dict[str, pods.Worker]: ...
     def owners_of(self, name: str) -> list[Key]: ...
     def resolve(self, module: Key) -> ResolvedModule: ...
     def plan(self, module: Key) -> NodePlan: ...
@@ -48,6 +50,12 @@ Owners = dict[str, list[Key]]
 
 def _workers(snapshot: SharedNode) -> Iterable[pods.Worker]:
     return filter(None, (pods.as_worker(p) for its in snapshot.own_pods.values() for p in its))
+
+
+def takers_on(snapshot: SharedNode) -> dict[str, pods.Worker]:
+    """By Module: the loader that has been sent to take over its load."""
+    sent = (each for each in _workers(snapshot) if each.entry.takes_over)
+    return {each.entry.takes_over: each for each in sent if is_current(each, snapshot.node)}
 
 
 def kernel_module_owners(snapshot: SharedNode) -> Owners:
@@ -91,7 +99,7 @@ class Rivalry(NamedTuple):
         node, had = self.snapshot.node, self.snapshot.recorded.get(module.key)
         is_selected = not module.gone and names.matches(module.spec.selector, node.metadata.labels)
         # A loader that has begun to take the load does so, whatever the selectors say by now.
-        if taker := self._taker(module.key):
+        if taker := self.snapshot.takers.get(str(module.key)):
             # Both records change in one write. With two, each Module could leave it to the other.
             return Heir(taker.entry.key, has_it=taker.succeeded)
         if had is None or had.unload_from == "RecordIfAny" or is_selected:
@@ -112,11 +120,6 @@ class Rivalry(NamedTuple):
             if first and same_driver(first, replace(had, version=first.version)):
                 return Heir(key, has_it=its is not None)
         return None
-
-    def _taker(self, giver: Key) -> pods.Worker | None:
-        """Return the loader that has been sent to take over a Module's load."""
-        sent = (each for each in _workers(self.snapshot) if each.entry.takes_over == str(giver))
-        return next((each for each in sent if is_current(each, self.snapshot.node)), None)
 
     def _labels_of_heirs_below(self, module: ResolvedModule, above: tuple[Key, ...]) -> Labels:
         """Return the `ready` labels that the heirs of a Module's dependencies are about to set."""

@@ -22,7 +22,13 @@ from kmm.rules.pods import Puller, Worker
 from kmm.rules.rollout.assign import assign
 from kmm.rules.rollout.extended_resources import ExtendedResources
 from kmm.rules.rollout.pull_ahead import pull_ahead
-from kmm.rules.rollout.rivalry import Owners, Rivalry, dra_driver_owners, kernel_module_owners
+from kmm.rules.rollout.rivalry import (
+    Owners,
+    Rivalry,
+    dra_driver_owners,
+    kernel_module_owners,
+    takers_on,
+)
 from kmm.rules.rollout.turns import reboots
 from kmm.rules.rollout.users import Workload, users_of
 from kmm.rules.states import State
@@ -168,6 +174,10 @@ class NodeSnapshot:
         return sorted(self.recorded.keys() - self.wanted.keys())
 
     @lazy
+    def takers(self) -> dict[str, Worker]:
+        return takers_on(self)
+
+    @lazy
     def _kernel_modules(self) -> Owners:
         return kernel_module_owners(self)
 
@@ -182,6 +192,18 @@ class NodeSnapshot:
         for key, entry in self.recorded.items():
             for needed in entry.needs:
                 found.setdefault(needed, []).append(key)
+        return found
+
+    @lazy
+    def _inherited_dependents(self) -> dict[Key, list[Key]]:
+        """By Module: those that stand on a load which it has taken over."""
+        found: dict[Key, list[Key]] = {}
+        for other in sorted({*self.recorded, *self.plugins}):
+            below = (each.module for each in self.resolve(other).dependencies.values())
+            givers = (self.resolve(key).snapshot for key in below if key not in self.recorded)
+            for name in (name for each in givers for name in ownership.of_spec(each)):
+                for heir in set(self._kernel_modules.get(name, ())) - {other}:
+                    found.setdefault(heir, []).append(other)
         return found
 
     def _cut(self, key: Key) -> ModuleOnNode:
@@ -274,22 +296,14 @@ class NodeSnapshot:
     def _dependents_here(self, module: Key) -> Iterator[Key]:
         lingering = self._needed_by.get(str(module), ())
         selecting = self._modules.dependents_of(module)
-        for other in dict.fromkeys((*selecting, *lingering, *self._inherited_dependents(module))):
+        inherited = self._inherited_dependents.get(module, ())
+        for other in dict.fromkeys((*selecting, *lingering, *inherited)):
             entry = self.recorded.get(other)
             loaded = entry and not kernel_state.rebooted(ModuleOnNode(self.node, recorded=entry))
             working = any(map(pods.as_worker, self.own_pods.get(other, ())))
             needs = {label.module for label in self.resolve(module).dependencies.values()}
             # Two Modules that select each other would otherwise wait for each other.
             if other not in needs and (loaded or working or other in self.plugins):
-                yield other
-
-    def _inherited_dependents(self, module: Key) -> Iterator[Key]:
-        """Return the Modules that stand on a load which this one has taken over."""
-        for other in sorted({*self.recorded, *self.plugins} - {module}):
-            below = (each.module for each in self.resolve(other).dependencies.values())
-            givers = (self.resolve(key).snapshot for key in below if key not in self.recorded)
-            drivers = (name for each in givers for name in ownership.of_spec(each))
-            if any(module in self._kernel_modules.get(name, ()) for name in drivers):
                 yield other
 
     def _missing(self, module: ResolvedModule) -> Iterator[Dependency]:
