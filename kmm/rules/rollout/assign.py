@@ -189,7 +189,9 @@ def has_nothing_to_lose(case: Case) -> Decision | None:
     if safe is None or case.is_loaded or kernel_state.lacks_record(node, module.key):
         return None
     has_failed = ledger.has_failed(case.group, own.revision) and own.tried != "Passed"
-    is_unverified = own.origin is Origin.ADOPTED or own.tried == "NoVerdict"
+    # A boot may have cured what kept the node from giving a verdict on its revision.
+    had_no_verdict = own.tried == "NoVerdict" and _has_just_booted(case)
+    is_unverified = own.origin is Origin.ADOPTED or had_no_verdict
     is_a_guess = is_unverified and not ledger.has_passed(case.group, own.revision)
     # It has just come back from this one, which did not load.
     has_tried_it = own.origin is Origin.ROLLBACK and same_revision(safe, case.spec)
