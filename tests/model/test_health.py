@@ -331,34 +331,29 @@ def test_a_node_that_moves_to_a_module_with_the_same_driver_reloads_nothing(how,
     assert (story.module is None) == (how == "rename")
 
 
-@pytest.mark.parametrize(
-    ("driver", "dependent", "unloads"), [("v1", "v1", 0), ("v1", "v2", 1), ("v2", "v1", 2)]
-)
-def test_a_dependent_moves_to_another_pool_along_with_its_driver(driver, dependent, unloads):
+def a_move_under_way(rounds, driver="v1", dependent="v1"):
+    """A driver and its dependent are so many rounds into their hand-over to another pool."""
     story = DefaultStory(1)
-    (name,) = story.nodes
     story.add_module("peer", {READY: ""})
     story.add_module("twin", {"gpu": "pool"}, moduleLoader=loader("gpu", driver))
     on_twin = {labels.ready(GPU[0], "twin"): ""}
     story.add_module("twin-peer", on_twin, moduleLoader=loader("peer", dependent))
-    story.label(name, "gpu", "pool")
-    story.run()
-    assert len(pods_ever(story, "Unload")) == unloads
-    loaded = story.world.machines[name].loaded
-    assert [loaded[each]["name"] for each in ("gpu", "peer")] == ["twin", "twin-peer"]
-
-
-def a_move_under_way(rounds):
-    """A driver and its dependent are so many rounds into their hand-over to another pool."""
-    story = DefaultStory(1)
-    story.add_module("peer", {READY: ""})
-    story.add_module("twin", {"gpu": "pool"}, moduleLoader=loader("gpu", "v1"))
-    on_twin = {labels.ready(GPU[0], "twin"): ""}
-    story.add_module("twin-peer", on_twin, moduleLoader=loader("peer", "v1"))
     story.label(story.nodes[0], "gpu", "pool")
     for _ in range(rounds):
         story.round()
     return story
+
+
+@pytest.mark.parametrize(
+    ("driver", "dependent", "unloads"), [("v1", "v1", 0), ("v1", "v2", 1), ("v2", "v1", 2)]
+)
+def test_a_dependent_moves_to_another_pool_along_with_its_driver(driver, dependent, unloads):
+    story = a_move_under_way(0, driver, dependent)
+    (name,) = story.nodes
+    story.run()
+    assert len(pods_ever(story, "Unload")) == unloads
+    loaded = story.world.machines[name].loaded
+    assert [loaded[each]["name"] for each in ("gpu", "peer")] == ["twin", "twin-peer"]
 
 
 def owners_in_the_kernel(story):

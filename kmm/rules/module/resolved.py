@@ -185,11 +185,6 @@ class ResolvedModule:
         return self.strategy == "Manual" and bool(self.spec.version)
 
     @property
-    def waits_for_possible_users(self) -> bool:
-        """Whoever moves a version label has drained the node. Nobody has before a deletion."""
-        return self.gone or not self.follows_version_label
-
-    @property
     def rolls_plugin(self) -> bool:
         """Otherwise an edit of the plugin alone is its DaemonSet's rolling update."""
         return self.rolling and self.strategy == "Rolling"

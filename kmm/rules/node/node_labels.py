@@ -93,10 +93,15 @@ def plan_labels(
     return LabelPlan(changes, stopped, kept)
 
 
+def awaited_users(module: ResolvedModule, node: ModuleOnNode) -> list[DeviceUser]:
+    """Whoever moves a version label has drained the node, so only certain users count there."""
+    was_drained = module.follows_version_label and not module.gone
+    return [each for each in node.users if each.certain or not was_drained]
+
+
 def holders(module: ResolvedModule, node: ModuleOnNode) -> list[DeviceUser]:
-    """Return the users for whom the plugin stays. A version label waits only for certain ones."""
-    counted = (each for each in node.users if each.certain or module.waits_for_possible_users)
-    return [each for each in counted if not each.follows_label]
+    """Return the users for whom the plugin stays."""
+    return [each for each in awaited_users(module, node) if not each.follows_label]
 
 
 def has_plugin_target(module: Key, have: dict[str, str]) -> bool:

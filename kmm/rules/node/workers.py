@@ -24,6 +24,7 @@ from kmm.rules.node.model import (
     StopPod,
     name_users,
 )
+from kmm.rules.node.node_labels import awaited_users
 from kmm.rules.node.transition import Cause, Load, Reboot, Transition, Unload
 from kmm.rules.pods import Action, Worker
 from kmm.rules.states import PLUGIN_STOPPING, Reason, State, node_down, node_pressure
@@ -235,8 +236,7 @@ def _wait_for_users(
     """Name whoever still depends on what is in the kernel."""
     if node.plugins or plugin_may_run:
         return node_down(node.node) or PLUGIN_STOPPING
-    counted = (each for each in node.users if each.certain or module.waits_for_possible_users)
-    if running := [each for each in counted if each.running]:
+    if running := [each for each in awaited_users(module, node) if each.running]:
         return Reason(State.WAITING_FOR_HOLDERS, name_users(running))
     if action == "Unload" and node.dependents:
         return Reason(State.WAITING_FOR_DEPENDENTS, join_first(node.dependents))

@@ -43,7 +43,6 @@ class SharedNode(Protocol):
     def running_dra_drivers(self, module: Key) -> set[str]: ...
 
 
-Labels = dict[str, str]
 Owners = dict[str, list[Key]]
 """By a name from `ownership`: the Modules that have it on the node, or have been given it."""
 
@@ -96,12 +95,12 @@ class Rivalry(NamedTuple):
 
         `above` are the dependents on whose behalf we ask, since two Modules can select each other.
         """
-        node, had = self.snapshot.node, self.snapshot.recorded.get(module.key)
-        is_selected = not module.gone and names.matches(module.spec.selector, node.metadata.labels)
         # A loader that has begun to take the load does so, whatever the selectors say by now.
         if taker := self.snapshot.takers.get(str(module.key)):
             # Both records change in one write. With two, each Module could leave it to the other.
             return Heir(taker.entry.key, has_it=taker.succeeded)
+        node, had = self.snapshot.node, self.snapshot.recorded.get(module.key)
+        is_selected = not module.gone and names.matches(module.spec.selector, node.metadata.labels)
         if had is None or had.unload_from == "RecordIfAny" or is_selected:
             return None
         coming = self._labels_of_heirs_below(module, (*above, module.key))
@@ -121,7 +120,9 @@ class Rivalry(NamedTuple):
                 return Heir(key, has_it=its is not None)
         return None
 
-    def _labels_of_heirs_below(self, module: ResolvedModule, above: tuple[Key, ...]) -> Labels:
+    def _labels_of_heirs_below(
+        self, module: ResolvedModule, above: tuple[Key, ...]
+    ) -> dict[str, str]:
         """Return the `ready` labels that the heirs of a Module's dependencies are about to set."""
         below = (each.module for each in module.dependencies.values() if each.module not in above)
         heirs = (self.heir(self.snapshot.resolve(key), above) for key in below)
@@ -178,7 +179,7 @@ def _needs(module: ResolvedModule, revision: NodeRevision) -> set[str]:
     return {*loaded, *ownership.dra_driver(module.plugin_sets.dra_driver(revision.id.plugin))}
 
 
-def _could_take_over(module: ResolvedModule, node: Node, coming: Labels) -> bool:
+def _could_take_over(module: ResolvedModule, node: Node, coming: dict[str, str]) -> bool:
     """Whether a Module would give the node its driver, were that free and those labels set."""
     have, version = node.metadata.labels | coming, module.spec.version
     is_asked = (
