@@ -56,8 +56,6 @@ class NodeRecord:
     repair: str | None = None
     """The step for which it has the upgrade taint."""
     served_with: tuple | None = None
-    last_driver: str | None = None
-    """The latest that was in its kernel, in this boot or an earlier one."""
     gave_up_its_driver: bool = False
     has_in_tree_driver: bool = False
     """It was at work before the Module came, and no loader has touched it."""
@@ -306,7 +304,6 @@ class Evidence:
             self.excuse(name)
         revision, upgrading = self.world.revision_on(name), is_tainted(node)
         serves_fully = self.serves_fully(name)
-        record.last_driver = self.world.machines[name].driver or record.last_driver
         record.is_steady &= upgrading or serves_fully
         record.job_lost_its_plugin &= bool(self.world.machines[name].user)
         if not self.serves(name):

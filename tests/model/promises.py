@@ -218,14 +218,10 @@ def a_new_node_is_spared_a_bad_driver(seen, name, revision):
     # A node that has just booted may be the canary.
     if not seen.nodes[name].is_owed_a_driver or seen.is_admitted(name):
         return None
-    # One that has lost its label, and waits for its removal, is left with what it had.
-    node = seen.world["nodes"][name]
-    if not is_selected(seen.spec, node) and seen.nodes[name].last_driver == revision[0]:
-        return None
     # A driver that has worked in its group, and has gone bad since, could not be foreseen.
     if seen.is_proven(revision, name):
         return None
-    faulty = seen.world.is_faulty(revision, group_of(node))
+    faulty = seen.world.is_faulty(revision, group_of(seen.world["nodes"][name]))
     return faulty and f"{name} gets {revision}, though its group has a revision that works"
 
 

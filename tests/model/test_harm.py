@@ -80,6 +80,37 @@ def test_a_node_with_dead_devices_proves_nothing(field):
     assert rollout_of(story.module)["failure"]["node"] in working
 
 
+def test_a_node_held_for_removal_boots_with_what_works_and_not_with_what_gave_no_verdict():
+    story = Story(1, {"maxRemovals": 0})
+    [node] = story.nodes
+    story.world.dead_nodes.add(node)
+    story.run()
+    story.world.spoil("gpu:v2", Defect.NO_DEVICES)
+    story.set_release("v2")
+    story.run_past_deadlines()
+    story.label(node, "gpu", None)
+    story.run()
+    assert story.releases() == ["v2"]
+    story.world.dead_nodes.clear()
+    story.boot(node)
+    story.run()
+    assert (story.releases(), story.devices()) == (["v1"], [DEVICES])
+    assert story.degraded() == "RemovalHeld"
+
+
+def test_a_node_held_for_removal_boots_another_kernel_with_what_works_there():
+    story = Story([FIRST_GROUP, KERNEL_6_8], {"maxRemovals": 0})
+    story.world.spoil("gpu:v2", Defect.NO_DEVICES, KERNEL_6_8[0])
+    story.set_release("v2")
+    story.run_past_deadlines()
+    story.label(story.nodes[0], "gpu", None)
+    story.run()
+    assert story.releases() == ["v2", "v1"]
+    story.boot(story.nodes[0], KERNEL_6_8[0])
+    story.run()
+    assert (story.releases(), story.devices()) == (["v1"] * 2, [DEVICES] * 2)
+
+
 @pytest.mark.parametrize("halt", ["paused", "failed"])
 def test_a_kernel_that_a_bad_edit_maps_waits_while_the_rollout_is_halted(halt):
     narrow = loader("gpu", "v1", regexp=r"^6\.8\.")

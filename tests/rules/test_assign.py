@@ -109,12 +109,14 @@ ASSIGNMENTS = {
             None,
         ),
     },
-    checks.is_frozen_or_held: {
+    checks.is_frozen: {
         "an invalid spec changes nothing": (
             mapping({KERNEL: ""}, maxUnavailable="many"),
             serving(OLD),
             "old:1",
         ),
+    },
+    checks.is_held_for_removal: {
         "a pause holds an edit of the selector": (
             trying(spec=ELSEWHERE, paused=True),
             serving(OLD),

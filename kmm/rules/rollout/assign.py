@@ -63,9 +63,24 @@ def is_not_selected(case: Case) -> Decision | None:
     return None if case.selection.selected else Decision()
 
 
-def is_frozen_or_held(case: Case) -> Decision | None:
-    """An invalid spec, a pause and maxRemovals all leave the node as it is."""
-    return case.keep(case.selection.held) if case.module.frozen or case.selection.held else None
+def is_frozen(case: Case) -> Decision | None:
+    """An invalid spec leaves the node as it is."""
+    return case.keep(case.selection.held) if case.module.frozen else None
+
+
+def is_held_for_removal(case: Case) -> Decision | None:
+    """The hold may be for a mistake, so a node that boots meanwhile still gets what works."""
+    module, held = case.module, case.selection.held
+    if held is None:
+        return None
+    had_a_driver = case.own and case.own.revision.has_loader
+    is_ours_to_move = module.rolling and not (case.node.rival or has_opted_out(case))
+    if had_a_driver and is_ours_to_move and not has_never_served(module):
+        safer = is_new_to_its_group(case) or has_nothing_to_lose(case)
+        # Taking the driver away is the very thing that is held.
+        if safer and safer.assignment and safer.assignment.revision.has_loader:
+            return replace(safer, reason=held)
+    return case.keep(held)
 
 
 def is_kept_off_by_a_taint(case: Case) -> Decision | None:
@@ -242,7 +257,8 @@ def waits_for_its_turn(case: Case) -> Decision | None:
 CHECKS: tuple[Callable[[Case], Decision | None], ...] = (
     has_oopsed,
     is_not_selected,
-    is_frozen_or_held,
+    is_frozen,
+    is_held_for_removal,
     is_kept_off_by_a_taint,
     is_upgrading,
     has_another_owner,
