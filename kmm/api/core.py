@@ -3,8 +3,11 @@
 from typing import Any
 
 from msgspec import field
+from msgspec.structs import force_setattr, replace
 
 from informers.resource import Meta, Partial, Resource, Value
+from kmm.api.sharing import first_seen, with_shared_texts
+from kmm.labels import WORKER_ACTION
 
 
 class Reference(Value, frozen=True):
@@ -135,6 +138,24 @@ class Pod(Value, frozen=True):
     metadata: Meta
     spec: PodSpec = PodSpec()
     status: PodStatus = PodStatus()
+
+    def __post_init__(self) -> None:
+        # When many Modules load at once, the cache holds a worker for each on every node.
+        if WORKER_ACTION in self.metadata.labels:
+            meta = replace(
+                self.metadata,
+                labels=with_shared_texts(self.metadata.labels),
+                annotations=with_shared_texts(self.metadata.annotations),
+                owner_references=first_seen(self.metadata.owner_references),
+            )
+            force_setattr(self, "metadata", meta)
+            status = replace(
+                self.status,
+                conditions=first_seen(self.status.conditions),
+                init_container_statuses=first_seen(self.status.init_container_statuses),
+                container_statuses=first_seen(self.status.container_statuses),
+            )
+            force_setattr(self, "status", status)
 
     @property
     def containers(self) -> tuple[ContainerStatus, ...]:

@@ -1,14 +1,13 @@
 """NodeModulesConfig: what one node should have loaded, and what it has."""
 
-from collections.abc import Hashable
-from functools import lru_cache
-from typing import Any, Literal
+from typing import Literal
 
 from msgspec.structs import force_setattr, replace
 
 from informers.resource import Key, Meta, Resource, Value
 from kmm.api.core import Reference, Toleration
 from kmm.api.loader import Modprobe
+from kmm.api.sharing import first_seen
 
 GROUP = "kmm.sigs.x-k8s.io"
 
@@ -86,18 +85,12 @@ class Entry(Value, frozen=True):
         return replace(bare, firmware_folder="", digest="", takes_over="")
 
 
-@lru_cache(4096)
-def _first_seen(value: Hashable) -> Any:
-    """Most of an entry is alike on all nodes, so the cache holds one copy of it."""
-    return value
-
-
 class NmcSpec(Value, frozen=True):
     modules: tuple[Entry, ...] = ()
     """The kernel modules that the node should have."""
 
     def __post_init__(self) -> None:
-        force_setattr(self, "modules", tuple(map(_first_seen, self.modules)))
+        force_setattr(self, "modules", tuple(map(first_seen, self.modules)))
 
 
 class NmcStatus(Value, frozen=True):
@@ -106,9 +99,7 @@ class NmcStatus(Value, frozen=True):
 
     def __post_init__(self) -> None:
         shared = (
-            replace(
-                each, config=_first_seen(each.config), tolerations=_first_seen(each.tolerations)
-            )
+            replace(each, config=first_seen(each.config), tolerations=first_seen(each.tolerations))
             for each in self.modules
         )
         force_setattr(self, "modules", tuple(shared))

@@ -5,6 +5,7 @@ from statistics import median
 
 from informers.resource import Key
 from kmm import labels
+from kmm.sandbox import SandboxError
 from tests.bench.scenarios import dra_module, loader, wait_served
 from tests.harness import build
 
@@ -51,7 +52,9 @@ def upgrade(rig, size):
 
 def scale(rig, size):
     """The CPU a node of that upgrade, from its first 600 nodes alone. N must be 700 or more."""
-    nodes = rig.add_nodes(f"node-{number:05}" for number in range(max(size.nodes, 700)))
+    if size.nodes < 700:
+        raise SandboxError("scale needs N=700 or more")
+    nodes = rig.add_nodes(f"node-{number:05}" for number in range(size.nodes))
     taints = Taints(rig)
     rig.start()
     rig.create(dra_module("gpu", upgradePolicy=ROLLING))
