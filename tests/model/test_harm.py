@@ -6,7 +6,7 @@ import pytest
 
 from kmm import labels
 from tests.model.cluster import FIRST_GROUP, loader, plugin, tolerating
-from tests.model.objects import READY, REMOVAL_TAINTS, is_up, rollout_of
+from tests.model.objects import NAMESPACE, READY, REMOVAL_TAINTS, is_up, rollout_of
 from tests.model.story import DEADLINE, Story
 from tests.model.world import DEVICES, Defect
 
@@ -109,6 +109,66 @@ def test_a_node_held_for_removal_boots_another_kernel_with_what_works_there():
     story.boot(story.nodes[0], KERNEL_6_8[0])
     story.run()
     assert (story.releases(), story.devices()) == (["v1"] * 2, [DEVICES] * 2)
+
+
+def with_v2_bad_on_the_second_nodes_kernel():
+    story = Story([FIRST_GROUP, KERNEL_6_8], {"maxRemovals": 0})
+    story.world.spoil("gpu:v2", Defect.NO_DEVICES, KERNEL_6_8[0])
+    story.set_release("v2")
+    story.run_past_deadlines()
+    assert story.releases() == ["v2", "v1"]
+    return story
+
+
+def test_a_node_held_for_its_plugin_boots_another_kernel_with_what_works_there():
+    story = with_v2_bad_on_the_second_nodes_kernel()
+    story.apply(**plugin(None))
+    story.boot(story.nodes[0], KERNEL_6_8[0])
+    story.run()
+    assert (story.releases()[0], story.devices()[0]) == ("v1", DEVICES)
+
+
+@pytest.mark.parametrize("field", ["dra", None])
+def test_a_held_node_boots_with_a_driver_that_works_after_the_spec_has_dropped_its_own(field):
+    story = with_v2_bad_on_the_second_nodes_kernel()
+    story.label(story.nodes[0], "gpu", None)
+    story.apply(moduleLoader=None, **plugin(field))
+    story.boot(story.nodes[0], KERNEL_6_8[0])
+    story.run()
+    assert (story.releases()[0], story.devices()[0]) == ("v1", DEVICES)
+
+
+def test_a_held_node_keeps_its_plugin_through_a_boot_after_the_spec_has_dropped_it():
+    story = Story([FIRST_GROUP] * 4 + [KERNEL_6_8])
+    for name in story.nodes[:4]:
+        story.label(name, "gpu", None)
+    story.apply(**plugin(None))
+    story.boot(story.nodes[0], KERNEL_6_8[0])
+    story.run()
+    assert (story.degraded(), story.devices()) == ("RemovalHeld", [DEVICES] * 4 + [0])
+
+
+def test_a_held_node_boots_without_the_driver_that_needs_a_dependency_that_it_lacks():
+    story = Story([FIRST_GROUP, KERNEL_6_8], {"maxRemovals": 0})
+    story.label(story.nodes[1], "base", "yes")
+    story.add_module("base", {"base": "yes"})
+    story.apply(selector={labels.ready(NAMESPACE, "base"): ""}, moduleLoader=loader("gpu", "v2"))
+    story.boot(story.nodes[0], KERNEL_6_8[0])
+    story.run()
+    assert (story.degraded(), story.releases()) == ("RemovalHeld", ["v1", "v2"])
+
+
+def test_a_plugin_from_a_paused_edit_tolerates_the_taint_of_a_held_node_that_boots_into_it():
+    story = Story(2, {"maxRemovals": 0}, tolerations=tolerating("gpu"))
+    held, other = story.nodes
+    story.set_taints(held, "NoExecute", "gpu")
+    story.apply(upgradePolicy={"paused": True})
+    story.apply(tolerations=None, moduleLoader=loader("gpu", "v2"), **plugin("dra", "plugin:2"))
+    story.apply(upgradePolicy={"paused": False})
+    for name in (other, held):
+        story.boot(name, KERNEL_6_8[0])
+        story.run()
+    assert (story.degraded(), story.devices()) == ("RemovalHeld", [DEVICES] * 2)
 
 
 @pytest.mark.parametrize("halt", ["paused", "failed"])
