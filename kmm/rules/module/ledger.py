@@ -117,9 +117,11 @@ class Ledger:
             for each in self._lines_of(group)[:1]
         )
 
-    def good(self, group: Group) -> NodeRevision | None:
+    def good(
+        self, group: Group, fits: Callable[[NodeRevision], bool] = lambda _: True
+    ) -> NodeRevision | None:
         """Return the revision that passed last on the group, and has not failed there since."""
-        revisions = (each.revision for each in self._lines_of(group))
+        revisions = (each.revision for each in self._lines_of(group) if fits(each.revision))
         return next((each for each in revisions if self.has_passed(group, each)), None)
 
     def safe(self, group: Group) -> NodeRevision | None:

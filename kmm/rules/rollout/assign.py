@@ -70,17 +70,7 @@ def is_frozen(case: Case) -> Decision | None:
 
 def is_held_for_removal(case: Case) -> Decision | None:
     """The hold may be for a mistake, so a node that boots meanwhile still gets what works."""
-    module, held = case.module, case.selection.held
-    if held is None:
-        return None
-    had_a_driver = case.own and case.own.revision.has_loader
-    is_ours_to_move = module.rolling and not (case.node.rival or has_opted_out(case))
-    if had_a_driver and is_ours_to_move and not has_never_served(module):
-        safer = is_new_to_its_group(case) or has_nothing_to_lose(case)
-        # Taking the driver away is the very thing that is held.
-        if safer and safer.assignment and safer.assignment.revision.has_loader:
-            return replace(safer, reason=held)
-    return case.keep(held)
+    return _hold(case, case.selection.held) if case.selection.held else None
 
 
 def is_kept_off_by_a_taint(case: Case) -> Decision | None:
@@ -153,7 +143,7 @@ def would_lose_its_plugin(case: Case) -> Decision | None:
     cause = "the spec no longer has its plugin"
     held = hold_removal(case.module, case.node, cause, by_edit=True, only_if_limited=True)
     if held:
-        return case.keep(held)
+        return _hold(case, held)
     keeps_driver = _has_the_specs_driver(case, case.own.revision) and not case.module.stopped
     return case.give(case.spec, Origin.SPEC) if keeps_driver and not case.own.upgrade else None
 
@@ -361,6 +351,28 @@ def _may_learn_resources(case: Case, assignment: Assignment) -> bool:
     has_started = node.plugins or label in node.node.metadata.labels
     is_first = node.assignment is None or node.assignment.revision.id.plugin is None
     return not has_started and (is_first or (assignment.reloading and not module.resource_names))
+
+
+def _hold(case: Case, held: Reason) -> Decision:
+    """Keep the node as it is, unless it has booted with a revision that is not known to work."""
+    module, own, ledger = case.module, case.own, case.module.ledger_to_go_by
+    is_ours_to_move = module.rolling and not (case.node.rival or has_opted_out(case))
+    if not (own and own.revision.has_loader and is_ours_to_move) or has_never_served(module):
+        return case.keep(held)
+    # A newer revision may need what the node is held for lacking, such as a dependency.
+    if case.has_new_kernel and ledger.has_passed(case.group, own.revision):
+        return case.keep(held)
+
+    def takes_nothing(revision: NodeRevision) -> bool:
+        """Losing the driver or the plugin is the very thing that is held."""
+        return revision.has_loader and bool(revision.id.plugin or not own.revision.id.plugin)
+
+    safer = is_new_to_its_group(case) or has_nothing_to_lose(case)
+    if safer and takes_nothing(safer.revision):
+        return replace(safer, reason=held)
+    if (safer or case.has_new_kernel) and (good := ledger.good(case.group, takes_nothing)):
+        return Decision(replace(own, revision=good, origin=Origin.LEDGER, tried=""), held)
+    return case.keep(held)
 
 
 def _has_the_specs_driver(case: Case, revision: NodeRevision) -> bool:
