@@ -5,7 +5,7 @@ from datetime import timedelta
 import pytest
 
 from kmm import labels
-from tests.model.cluster import FIRST_GROUP, loader, plugin, tolerating
+from tests.model.cluster import FIRST_GROUP, SELECTOR, loader, plugin, tolerating
 from tests.model.objects import NAMESPACE, READY, REMOVAL_TAINTS, is_up, rollout_of
 from tests.model.story import DEADLINE, Story
 from tests.model.world import DEVICES, Defect
@@ -169,6 +169,53 @@ def test_a_plugin_from_a_paused_edit_tolerates_the_taint_of_a_held_node_that_boo
         story.boot(name, KERNEL_6_8[0])
         story.run()
     assert (story.degraded(), story.devices()) == ("RemovalHeld", [DEVICES] * 2)
+
+
+def test_a_limit_on_removals_also_keeps_the_plugin_of_a_canary_in_mid_upgrade():
+    story = Story(1, {"maxRemovals": 0})
+    story.world.spoil("gpu:v2", Defect.NO_DEVICES)
+    story.set_release("v2")
+    story.run()
+    assert story.tainted() == story.nodes
+    story.edit(**plugin(None))
+    story.run_past_deadlines()
+    assert (story.releases(), story.devices()) == (["v1"], [DEVICES])
+    assert story.degraded() == "RemovalHeld"
+    story.command(labels.APPROVE_REMOVAL)
+    story.run_past_deadlines()
+    assert (story.releases(), story.plugins()) == (["v2"], [])
+
+
+def test_a_node_boots_with_what_works_during_a_pause_too():
+    story = Story(1)
+    [node] = story.nodes
+    story.world.dead_nodes.add(node)
+    story.run()
+    story.world.spoil("gpu:v2", Defect.NO_DEVICES)
+    story.set_release("v2")
+    story.run_past_deadlines()
+    story.apply(upgradePolicy={"paused": True})
+    assert story.releases() == ["v2"]
+    story.world.dead_nodes.clear()
+    story.boot(node)
+    story.run()
+    assert (story.releases(), story.devices()) == (["v1"], [DEVICES])
+
+
+@pytest.mark.parametrize("label", [SELECTOR["gpu"], None], ids=["selected", "held"])
+def test_a_kernel_without_a_mapping_does_not_hide_the_next_change_of_kernel(label):
+    narrow = loader("gpu", "v1", regexp="^6")
+    story = Story([FIRST_GROUP, KERNEL_6_8], {"maxRemovals": 0}, moduleLoader=narrow)
+    node = story.nodes[0]
+    story.world.spoil("gpu:v2", Defect.NO_DEVICES, KERNEL_6_8[0])
+    story.edit(moduleLoader=loader("gpu", "v2", regexp="^6"))
+    story.run_past_deadlines()
+    story.label(node, "gpu", label)
+    story.run()
+    for kernel, *_ in KERNEL_5_15, KERNEL_6_8:
+        story.boot(node, kernel)
+        story.run()
+    assert (story.releases(), story.devices()) == (["v1"] * 2, [DEVICES] * 2)
 
 
 @pytest.mark.parametrize("halt", ["paused", "failed"])

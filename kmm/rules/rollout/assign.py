@@ -184,7 +184,8 @@ def has_nothing_to_lose(case: Case) -> Decision | None:
     if own.before_boot and _cannot_load(node):
         back = replace(own, revision=own.before_boot, origin=Origin.ROLLBACK, before_boot=None)
         return Decision(replace(back, boot_id=node.node.status.node_info.boot_id))
-    if module.paused:
+    # A pause stops the rollout, but a boot must not bring back what is not known to work.
+    if module.paused and (has_never_served(module) or not _has_just_booted(case)):
         return None
     if module.rollout and has_never_served(module):
         needs_unload = case.is_loaded and not same_driver(own.revision, case.spec)
@@ -288,6 +289,8 @@ def _gather(module: ResolvedModule, node: ModuleOnNode) -> Case:
         # Nothing that an upgrade knows of its goal or its way back holds on another kernel.
         known = upgrade.fallback if upgrade and has_new_kernel else own.revision
         revision = module.for_kernel_of(node.node, known)
+        # A revision with no image names no kernel, but only another kernel can give it one.
+        has_new_kernel |= revision.is_mapped and not known.is_mapped
         own = replace(own, revision=revision, upgrade=upgrade)
         own = replace(own, upgrade=None, before_boot=None) if has_new_kernel else own
     selection, spec = select(module, node, own), module.current(node.node)

@@ -13,6 +13,7 @@ from kmm.rules.node.assignment import (
     Purpose,
 )
 from kmm.rules.rollout.judge import UpgradingNode
+from kmm.rules.rollout.removals import NO_LIMIT
 
 
 def follow_orders(
@@ -31,7 +32,10 @@ def follow_orders(
         return None if node.plan.running else _drained_again(module, upgrade, now, **swapped)
     if has_spec or module.paused:
         return None
-    if rollout.canary == node.name and upgrade.attempt != module.attempt:
+    # Under a limit of the user's, losing the plugin is a removal. That is decided outside a turn.
+    is_limited = module.policy.max_removals not in (None, NO_LIMIT)
+    is_removal = is_limited and upgrade.fallback.id.plugin and not spec.id.plugin
+    if rollout.canary == node.name and upgrade.attempt != module.attempt and not is_removal:
         return _drained_again(module, upgrade, now, purpose=Purpose.UPGRADE, goal=spec)
     return turned_back(module, upgrade, now) if is_forward else None
 
