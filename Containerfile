@@ -60,5 +60,7 @@ ENTRYPOINT ["python3", "-S", "-m", "kmm.worker"]
 FROM python AS manager
 COPY --from=libraries /opt/kmm /opt/kmm
 COPY --from=source /opt/kmm /opt/kmm
+# Python's threads take turns, so a heap for each would only keep memory that the others could use.
+ENV MALLOC_ARENA_MAX=1
 USER 65532:65532
 ENTRYPOINT ["python3", "-m", "kmm.manager"]

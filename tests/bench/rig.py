@@ -67,6 +67,9 @@ class _Process(Manager):
         self.env = dict(DEFAULT_IMAGES)
         if operator.checkout:
             self.env["PYTHONPATH"] = str(operator.checkout)
+            # The allocator is set up as in that commit's image.
+            image = (operator.checkout / "Containerfile").read_text()
+            self.env.update(re.findall(r"^ENV (MALLOC_\w+)=(\S+)", image, re.MULTILINE))
         self._command = operator.command
 
     def prepare(self):
