@@ -100,6 +100,13 @@ MUTANTS = [
         f"{HEALTH}::test_faults_that_cluster_on_the_new_revision_fail_it",
     ),
     Mutant(
+        "promise 3 a held node's boot",
+        f"{ROLLOUT}/assign.py",
+        "return _hold(case, case.selection.held) if",
+        "return case.keep(case.selection.held) if",
+        f"{HARM}::test_a_node_held_for_removal_boots_another_kernel_with_what_works_there",
+    ),
+    Mutant(
         "promise 3 a cordoned boot",
         f"{NODE}/workers.py",
         "if blocking and kernel_state.rebooted(node):",
