@@ -48,7 +48,7 @@ COPY --from=worker-system /worker /
 COPY --from=libraries /opt/kmm/msgspec /opt/kmm/msgspec
 # Without its large C parser: only the Pods of other managers give the worker YAML.
 COPY --from=libraries /opt/kmm/yaml/*.py /opt/kmm/yaml/
-COPY --from=source /opt/kmm/kmm/__init__.py /opt/kmm/kmm/
+COPY --from=source /opt/kmm/kmm/__init__.py /opt/kmm/kmm/labels.py /opt/kmm/kmm/
 COPY --from=source /opt/kmm/kmm/api /opt/kmm/kmm/api
 COPY --from=source /opt/kmm/kmm/worker /opt/kmm/kmm/worker
 COPY --from=source /opt/kmm/informers /opt/kmm/informers
