@@ -13,10 +13,12 @@ from kmm import labels
 from kmm.api.core import NODES, Json, Node
 from kmm.manifests.settings import Settings
 from kmm.rules import taints
+from kmm.rules.module.ledger import group_of
 from kmm.rules.module.revisions import NOTHING
 from kmm.rules.node import node_taints
 from kmm.rules.node.assignment import (
     Assignment,
+    Origin,
     assignment_of,
     assignments,
     encode,
@@ -124,7 +126,10 @@ def with_assignment(node: Node, key: Key, assignment: Assignment | None) -> Node
 def _with_marks(node: Node, snapshot: NodeSnapshot, key: Key, plan: NodePlan) -> Node:
     module, assignment = snapshot.resolve(key), plan.decision.assignment
     if module.frozen:
-        return node
+        # What is adopted without the spec may be a wrong guess, unlike the ledger's choice.
+        good = module.good_while_frozen(group_of(node))
+        is_chosen = assignment and (assignment.revision, assignment.origin) == (good, Origin.LEDGER)
+        return with_assignment(node, key, assignment) if is_chosen else node
     if assignment and plan.labels:
         # This patch may stop the plugin. Noting the best count now saves one when the devices go.
         best = max(assignment.best_devices, snapshot.view(key).devices.best)

@@ -141,6 +141,6 @@ def belongs_to(snapshot: NodeSnapshot, key: Key) -> bool:
     """Whether a Module selects the node, or has something on it."""
     module = snapshot.resolve(key)
     matching = matches(module.own_selector, snapshot.node.metadata.labels)
-    # A frozen Module is given to no new node, yet its user wants to see the ones that it names.
+    # A frozen Module may pass a new node over, yet its user wants to see the ones that it names.
     selects = matching and (module.frozen or concerns(snapshot, key))
     return selects or key in {*snapshot.recorded, *snapshot.traces}

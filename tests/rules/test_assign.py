@@ -97,7 +97,24 @@ ASSIGNMENTS = {
             "new:1",
         ),
     },
+    checks.joins_or_boots_while_frozen: {
+        "a new node gets what has passed, though the spec is invalid": (
+            trying(maxUnavailable="many"),
+            JOINS,
+            "old:1",
+        ),
+    },
     checks.is_not_selected: {
+        "an invalid spec gives nothing to a group that has no good revision": (
+            trying(maxUnavailable="many"),
+            JOINS_ON_7,
+            None,
+        ),
+        "nor to a node that its selector leaves out": (
+            trying(spec=ELSEWHERE, maxUnavailable="many"),
+            JOINS,
+            None,
+        ),
         "a node that the selector leaves out has nothing": (
             trying(spec=ELSEWHERE, maxRemovals="100%"),
             serving(OLD),

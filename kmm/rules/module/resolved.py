@@ -251,6 +251,17 @@ class ResolvedModule:
         """Return what the spec asks for on a node."""
         return self.revision(self.revision_id, group_of(node))
 
+    def good_while_frozen(self, group: Group) -> NodeRevision | None:
+        """Return the group's good revision, if a frozen Module can give it as things stand."""
+        if not (self.module and self.frozen and self.rolling):
+            return None
+        # What cannot be read may be the selector, or a failure in the ledger.
+        is_whole = not (self.module.unreadable or self.unreadable)
+        good = self.ledger_to_go_by.good(group) if is_whole else None
+        # No DaemonSet is made meanwhile.
+        lacks_plugin = good and good.id.plugin and not self.plugin_sets.running(good.id.plugin)
+        return None if lacks_plugin else good
+
     def revision(self, spec: RevisionId, group: Group) -> NodeRevision:
         """Return what a spec gives a group. If the spec is lost, that has no kernel module."""
         if (spec, group) not in self._revisions:
@@ -287,7 +298,8 @@ class ResolvedModule:
         """Return a revision's kernel module as a NodeModulesConfig lists it.
 
         A kubelet can write its Node's annotations, so the account and the Secret never come from
-        an assignment. They are the Module's or, where that has none, those that the node had.
+        an assignment. They are the Module's or, where that has none or is invalid, those that
+        the node had.
         """
         if revision.config is None:
             return None
@@ -295,24 +307,30 @@ class ResolvedModule:
         policy = (loader and loader.container.image_pull_policy) or "IfNotPresent"
         is_the_specs = revision.id.driver == self.snapshot.driver and not self.frozen
         if had and same_driver(had, revision) and not is_the_specs:
-            entry = had.without_status()
-        else:
-            entry = Entry(
-                name=self.key.name,
-                namespace=self.key.namespace,
-                service_account_name="default",
-                config=replace(revision.config, image_pull_policy=policy),
-                image_repo_secret=secret if secret and secret.name else None,
-                version=revision.version,
-                revision=revision.id.driver,
-            )
-        return self.with_policy(entry, tolerations)
+            return self.with_policy(had.without_status(), tolerations)
+        if had and self.problems:
+            config = replace(revision.config, image_pull_policy=had.config.image_pull_policy)
+            entry = replace(had.without_status(), config=config)
+            return replace(entry, version=revision.version, revision=revision.id.driver)
+        entry = Entry(
+            name=self.key.name,
+            namespace=self.key.namespace,
+            service_account_name="default",
+            config=replace(revision.config, image_pull_policy=policy),
+            image_repo_secret=secret if secret and secret.name else None,
+            version=revision.version,
+            revision=revision.id.driver,
+        )
+        return self._with_specs_policy(entry, tolerations) if self.module else entry
 
     def with_policy(self, entry: Entry, tolerations: tuple[Toleration, ...] | None = None) -> Entry:
         """Bring up to date what an entry takes from the Module, whichever revision it is of."""
-        spec, loader = self.spec, self.spec.module_loader
         if self.module is None or self.problems:
             return entry
+        return self._with_specs_policy(entry, tolerations)
+
+    def _with_specs_policy(self, entry: Entry, tolerations: tuple[Toleration, ...] | None) -> Entry:
+        spec, loader = self.spec, self.spec.module_loader
         account = (loader.service_account_name or "default") if loader else ""
         tolerations = spec.pod_tolerations if tolerations is None else tolerations
         keep_loaded = self.strategy == "OnReboot" or self.policy.reload == "Reboot"

@@ -6,6 +6,7 @@ Under a rollout, no check replaces a driver that works: only the node's own upgr
 
 from collections.abc import Callable
 from datetime import datetime
+from functools import partial
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -59,13 +60,32 @@ def has_oopsed(case: Case) -> Decision | None:
     return case.keep() if case.own and case.own.oops_in(case.node.node) else None
 
 
+def joins_or_boots_while_frozen(case: Case) -> Decision | None:
+    """The spec cannot be acted on, but the ledger still knows what works in the node's group."""
+    module, node, own = case.module, case.node, case.own or Assignment()
+    good = module.good_while_frozen(case.group)
+    serves = case.is_loaded or kernel_state.lacks_record(node, module.key)
+    if good is None or serves or own.upgrade or node.rival:
+        return None
+    had, selection = own.revision, case.selection
+    if had.is_empty:
+        needs_it = not (selection.unmatched or selection.taints)
+    else:
+        is_unproven = had.has_loader and not module.ledger.has_passed(case.group, had)
+        may_move = selection.selected and not turns.opted_out(module, node)
+        needs_it = is_unproven and may_move and _takes_nothing(had, good)
+    if needs_it and (case.has_new_kernel or not _costs_an_in_tree_driver(case, good)):
+        return Decision(replace(own, revision=good, origin=Origin.LEDGER, tried=""))
+    return None
+
+
 def is_not_selected(case: Case) -> Decision | None:
     return None if case.selection.selected else Decision()
 
 
 def is_frozen(case: Case) -> Decision | None:
     """An invalid spec leaves the node as it is."""
-    return case.keep(case.selection.held) if case.module.frozen else None
+    return case.keep() if case.module.frozen else None
 
 
 def is_held_for_removal(case: Case) -> Decision | None:
@@ -247,6 +267,7 @@ def waits_for_its_turn(case: Case) -> Decision | None:
 
 CHECKS: tuple[Callable[[Case], Decision | None], ...] = (
     has_oopsed,
+    joins_or_boots_while_frozen,
     is_not_selected,
     is_frozen,
     is_held_for_removal,
@@ -271,7 +292,10 @@ def assign(module: ResolvedModule, node: ModuleOnNode) -> Decision:
     case = _gather(module, node)
     decision = next(filter(None, (check(case) for check in CHECKS)))
     assignment = decision.assignment and _kept_current(case, decision.assignment)
-    decision = replace(decision, assignment=assignment, selection=case.selection)
+    # A frozen Module selects the nodes that have it, so also one that has just been given it.
+    is_given = module.frozen and assignment is not None
+    selection = replace(case.selection, selected=True) if is_given else case.selection
+    decision = replace(decision, assignment=assignment, selection=selection)
     may_have_turn = module.rolling and case.selection.selected and not module.frozen
     if may_have_turn and decision.reason is None and not node.reloading:
         return turns.with_turn(module, node, decision, just_booted=_has_just_booted(case))
@@ -300,7 +324,7 @@ def _gather(module: ResolvedModule, node: ModuleOnNode) -> Case:
 def _kept_current(case: Case, assignment: Assignment) -> Assignment:
     """Note what the node has been seen with, for the day when that changes."""
     module, node = case.module, case.node
-    if module.frozen:
+    if module.frozen and case.own:
         return assignment
     if case.is_loaded:
         boot_id = node.node.status.node_info.boot_id
@@ -317,7 +341,7 @@ def _kept_current(case: Case, assignment: Assignment) -> Assignment:
         assignment = replace(assignment, startup_taint=_startup_taint(case, assignment))
     if (was := assignment.unhealthy) and not was.own_fault and was.attempt != module.attempt:
         assignment = replace(assignment, unhealthy=None)  # A correction gets its own deadline.
-    if case.selection.held or not case.selection.selected:
+    if case.own and (case.selection.held or not case.selection.selected):
         return assignment
     tolerations = module.spec.pod_tolerations
     return replace(assignment, selector_hash=module.selector_hash, tolerations=tolerations)
@@ -365,17 +389,18 @@ def _hold(case: Case, held: Reason) -> Decision:
     # A newer revision may need what the node is held for lacking, such as a dependency.
     if case.has_new_kernel and ledger.has_passed(case.group, own.revision):
         return case.keep(held)
-
-    def takes_nothing(revision: NodeRevision) -> bool:
-        """Losing the driver or the plugin is the very thing that is held."""
-        return revision.has_loader and bool(revision.id.plugin or not own.revision.id.plugin)
-
+    # Losing the driver or the plugin is the very thing that is held.
+    takes_nothing = partial(_takes_nothing, own.revision)
     safer = is_new_to_its_group(case) or has_nothing_to_lose(case)
     if safer and takes_nothing(safer.revision):
         return replace(safer, reason=held)
     if (safer or case.has_new_kernel) and (good := ledger.good(case.group, takes_nothing)):
         return Decision(replace(own, revision=good, origin=Origin.LEDGER, tried=""), held)
     return case.keep(held)
+
+
+def _takes_nothing(had: NodeRevision, revision: NodeRevision) -> bool:
+    return revision.has_loader and bool(revision.id.plugin or not had.id.plugin)
 
 
 def _has_the_specs_driver(case: Case, revision: NodeRevision) -> bool:

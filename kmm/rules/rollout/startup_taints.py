@@ -52,7 +52,7 @@ def served(snapshot: NodeSnapshot, modules: Iterable[Key]) -> dict[str, list[Key
     naming: dict[str, list[Key]] = {}
     for key in modules if on_node else ():
         module, plan = snapshot.resolve(key), snapshot.plan(key)
-        # A frozen Module has not been given the node yet, though it will be.
+        # A frozen Module may not have been given the node yet, though it will be.
         matches = module.own_selector.items() <= snapshot.node.metadata.labels.items()
         selects = plan.selected or plan.awaits_dependency or (module.frozen and matches)
         if module.spec.startup_taint in on_node and selects:

@@ -1,0 +1,57 @@
+"""Nodes join and boot while an invalid spec is stored. The referee judges each step."""
+
+import pytest
+
+from tests.model.cluster import FIRST_GROUP, OVERSIZE_REGEXP, loader, tolerating
+from tests.model.story import DefaultStory, Story
+from tests.model.world import DEVICES, Defect
+
+KERNEL_6_8 = ("6.8.0", "amd64", "small")
+
+
+def make_invalid(story, **spec):
+    story.apply(moduleLoader=loader("gpu", "v3", regexp=f".|{OVERSIZE_REGEXP}"), **spec)
+    assert story.degraded() == "InvalidSpec"
+
+
+def entries(story):
+    return [story.world["nodemodulesconfigs"][name]["spec"]["modules"][0] for name in story.nodes]
+
+
+@pytest.mark.parametrize("field", ["dra", "devicePlugin"])
+def test_a_node_that_joins_serves_and_is_not_disturbed_by_the_correction(field):
+    story = DefaultStory(1, field, tolerations=tolerating("gpu"))
+    make_invalid(story)
+    story.nodes.append(story.join(taints=[{"key": "gpu", "effect": "NoExecute"}]))
+    story.run()
+    assert (story.releases(), story.devices()) == (["v1"] * 2, [DEVICES] * 2)
+    assert entries(story)[1] == entries(story)[0]
+    assert story.ready()["status"] == "False"
+    story.start_user(story.nodes[1])
+    story.apply(moduleLoader=loader("gpu", "v1"))
+    assert (story.jobs(), story.ready()["status"]) == (story.nodes[1:], "True")
+
+
+def test_a_node_does_not_boot_into_what_has_failed_on_its_new_kernel():
+    story = Story([FIRST_GROUP, FIRST_GROUP, KERNEL_6_8])
+    story.world.spoil("gpu:v2", Defect.NO_DEVICES, KERNEL_6_8[0])
+    story.set_release("v2")
+    story.run_past_deadlines(2)
+    node = next(name for name in story.nodes if story.release_on(name) == "v2")
+    make_invalid(story)
+    story.boot(node, KERNEL_6_8[0])
+    story.run()
+    assert (story.release_on(node), story.devices()) == ("v1", [DEVICES] * 3)
+
+
+def test_a_new_kernels_loader_keeps_the_account_and_the_tolerations_that_the_node_had():
+    with_account = loader("gpu", "v1") | {"serviceAccountName": "loader"}
+    story = Story(1, moduleLoader=with_account, tolerations=tolerating("gpu"))
+    [before] = entries(story)
+    make_invalid(story, tolerations=None)
+    story.boot(story.nodes[0], KERNEL_6_8[0])
+    story.run()
+    [after] = entries(story)
+    assert after["config"]["kernelVersion"] == KERNEL_6_8[0]
+    assert after | {"config": None} == before | {"config": None}
+    assert story.devices() == [DEVICES]
