@@ -19,7 +19,7 @@ import msgspec
 import structlog
 import urllib3
 from cachetools import TTLCache
-from prometheus_client import Counter
+from prometheus_client import Counter, Gauge
 
 from informers.client import PAGE, Client, NotServedError
 from informers.resource import Partial, T
@@ -29,6 +29,7 @@ from informers.transport import ApiError, ServerDownError, status_error
 log = structlog.get_logger()
 
 RESTARTS = Counter("informer_watch_restarts", "Watches that ended, by cause", ["kind", "cause"])
+VERSION = Gauge("informer_resource_version", "How far a cache has got", ["kind"])
 SILENCE_SECONDS = 70.0
 """The server sends a bookmark every minute, so a longer silence is a dead connection."""
 UNSERVED_SECONDS = 10.0
@@ -89,6 +90,7 @@ class Reflector(Generic[T]):
         self._version = ""
         self._listed_as = ""
         """The API version of the last list; empty when a list is due."""
+        self._version_gauge = VERSION.labels(self._resource.kind)
         for cause in ("closed", "expired", "error"):
             RESTARTS.labels(self._resource.kind, cause)
 
@@ -99,7 +101,7 @@ class Reflector(Generic[T]):
                 served = self._discover()
                 if served != self._listed_as or self._server_went_back():
                     self._listed_as = ""
-                    self._version = self._list()
+                    self._advance_to(self._list())
                     self._listed_as = served
                 self._watch()
                 RESTARTS.labels(self._resource.kind, "closed").inc()
@@ -215,12 +217,16 @@ class Reflector(Generic[T]):
         if event.type in ("ADDED", "MODIFIED"):
             obj = self._resource.read(event.object)
             self.store.observe(obj)
-            self._version = obj.metadata.resource_version
+            self._advance_to(obj.metadata.resource_version)
             return
         meta = msgspec.json.decode(event.object, type=Partial).metadata
         if event.type == "DELETED":
             self.store.observe_deletion(meta)
-        self._version = meta.resource_version
+        self._advance_to(meta.resource_version)
+
+    def _advance_to(self, version: str) -> None:
+        self._version = version
+        self._version_gauge.set(int(version))
 
     def _lines(self) -> Iterator[bytes]:
         query = {

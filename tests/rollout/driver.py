@@ -1,11 +1,12 @@
 """A rolling Module, as its administrator handles and sees it."""
 
 import time
+from functools import partial
 
 from kmm import labels
 from tests.harness import build
 from tests.harness.waiting import eventually
-from tests.operator.support import backdate_reload, samples
+from tests.operator.support import backdate_reload, metric, samples
 
 RESOURCE = "example.com/gpu"
 TIMEOUT = 150
@@ -37,6 +38,15 @@ class Driver:
         self.cluster.create(build.module(self.name, **fields))
         if wait:
             self.wait_ready()
+            self._wait_until_devices_are_counted()
+
+    def _wait_until_devices_are_counted(self):
+        """Till then a node would make a poor canary, and the nodes would not go in their order."""
+        for kind in ("ResourceSlice", "Node"):
+            versions = (each["metadata"]["resourceVersion"] for each in self.cluster.list(kind))
+            newest = max(map(int, versions), default=0)
+            heard = partial(metric, self.cluster, "informer_resource_version", kind=kind)
+            eventually(lambda heard=heard, newest=newest: heard() >= newest)
 
     def release(self, tag, **policy):
         loader = {"container": self._container(tag)}
