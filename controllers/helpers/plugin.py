@@ -72,11 +72,12 @@ class PluginReconciler:
 
     def reconcile(self, key: Key) -> float | None:
         module = self._caches.resolve(key)
-        if module.frozen:
+        if module.frozen and module.problems:
+            restores = module.is_readable and not module.plugin_sets.unidentified
+            plan = self._plan_daemon_sets(module) if restores else PluginPlan()
+        elif module.frozen:
             # In a rollout, a Module stays frozen until its DaemonSets are identified.
-            identifies = (
-                module.rolling and not module.problems and module.snapshot in module.snapshots
-            )
+            identifies = module.rolling and module.snapshot in module.snapshots
             plan = plan_identification(module, self.role) if identifies else PluginPlan()
         else:
             plan = self._plan(module)
@@ -93,6 +94,9 @@ class PluginReconciler:
             return PluginPlan()
         if not module.gone and (takeover := plan_identification(module, self.role)).writes:
             return takeover
+        return self._plan_daemon_sets(module)
+
+    def _plan_daemon_sets(self, module: ResolvedModule) -> PluginPlan:
         plan = plan_plugin(self._observe(module))
         return replace(plan, writes=[self._unless_mislaid(module, each) for each in plan.writes])
 

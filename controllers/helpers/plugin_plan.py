@@ -167,7 +167,7 @@ def _would_drop_a_node(seen: Observation, existing: DaemonSet, desired: DesiredS
 
 def _tolerations_of_kept_nodes(seen: Observation) -> tuple[Toleration, ...]:
     """Return what the spec has lost, and a DaemonSet that is made again needs for those nodes."""
-    if not (seen.kept_for_users or seen.removals_held or seen.module.paused):
+    if not (seen.kept_for_users or seen.removals_held or seen.module.paused or seen.module.frozen):
         return ()
     key, has = seen.module.key, seen.module.spec.pod_tolerations
     barred = (assignment_of(node, key) for node in seen.nodes if taints.untolerated(node, has))

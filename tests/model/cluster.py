@@ -27,8 +27,6 @@ SELECTOR = {"gpu": "yes"}
 FIRST_GROUP = (KERNELS[0], "amd64", "small")
 RECORDS = ("status", "annotations", "nodemodulesconfigs", "controllerrevisions", "daemonsets")
 REPAIR_AFTER = timedelta(seconds=60)
-OVERSIZE_REGEXP = "x{1000}" * 200
-"""The API server cannot measure a regexp, so it stores a spec that this makes invalid."""
 
 
 def loader(name, release, versioned=False, module_name=None, regexp=".", in_tree=False):

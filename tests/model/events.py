@@ -8,10 +8,18 @@ import json
 from datetime import timedelta
 
 from kmm import labels
-from tests.model.cluster import FIRST_GROUP, RECORDS, SELECTOR, loader, plugin, tolerating
+from tests.model.cluster import (
+    FIRST_GROUP,
+    RECORDS,
+    SELECTOR,
+    loader,
+    plugin,
+    tolerating,
+)
 from tests.model.kube_controllers import belongs_on, daemon_set_of, is_barred
 from tests.model.objects import (
     GPU,
+    OVERSIZE_REGEXP,
     READY,
     REMOVAL_TAINTS,
     RESOURCE,
@@ -104,6 +112,7 @@ class Events:
 
         self.edits = (self.edit, self.edit_plugin, self.switch_plugin, self.toggle_loader)
         self.edits += (self.mistype_selector, self.edit_several, self.bad_edit)
+        self.edits += (self.invalid_edit,)
         self.losses = (self.lose_one_record, self.lose_many_records, self.restore_module_alone)
         self._menu = self._events()
         self.length, self.density = (8, 0.6) if self.is_large else (24, 0.4)
@@ -209,6 +218,12 @@ class Events:
             self.regexp = "."
         self.history.edit(moduleLoader=self._loader())
         return self._spoil(f"gpu:{self.release}"), self.regexp
+
+    def invalid_edit(self):
+        """It stays until the loader is edited again."""
+        regexp, self.regexp = self.regexp, f"{self.regexp}|{OVERSIZE_REGEXP}"
+        self.history.edit(moduleLoader=self._loader())
+        self.regexp = regexp
 
     def edit_plugin(self):
         spec = (self.history.module or {}).get("spec", {})

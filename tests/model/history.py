@@ -28,6 +28,7 @@ from tests.model.objects import (
 from tests.model.storage import Crash
 
 MAX_ROUNDS = 400
+INVALID_SPECS = "invalid-specs"
 MISHAPS = (ApiError(0, "the reply is lost"), Crash(), *[None] * 6)
 
 
@@ -36,6 +37,9 @@ class History(Cluster):
         super().__init__(traced)
         self.random = random.Random(seed)
         self.events = Events(self, without)
+        # With a generator of their own, they leave a seed's other events as they are.
+        self.mistakes = random.Random(f"mistakes {seed}")
+        self.has_invalid_specs = self.mistakes.random() < 0.3 and INVALID_SPECS not in without
 
     def play(self):
         chance, events = self.random.random, self.events
@@ -47,6 +51,8 @@ class History(Cluster):
         for _ in range(events.length):
             if chance() < events.density:
                 self._happen(events.choose())
+                if self.has_invalid_specs and self.mistakes.random() < 0.2:
+                    self._happen(events.invalid_edit)
             elif chance() < 0.3:
                 for _ in range(self.random.choice(events.rounds)):
                     self.round()
@@ -175,7 +181,8 @@ def play(seed, without=()):
     try:
         History(seed, without).play()
     except Exception as error:
-        error.add_note(f"to read it: python -m tests.model.history {seed}")
+        arguments = " ".join([str(seed), *(["--without", *without] if without else [])])
+        error.add_note(f"to read it: python -m tests.model.history {arguments}")
         raise
 
 
@@ -204,7 +211,7 @@ def main():
     parser = argparse.ArgumentParser(description="Print a history, or sum many up.")
     parser.add_argument("seed", type=int)
     parser.add_argument("--count", type=int, help="play so many, from that seed on")
-    parser.add_argument("--without", nargs="+", default=(), choices=TROUBLES)
+    parser.add_argument("--without", nargs="+", default=(), choices=[*TROUBLES, INVALID_SPECS])
     args = parser.parse_args()
     with structlog.testing.capture_logs():
         try:

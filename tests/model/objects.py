@@ -10,6 +10,8 @@ READY = labels.ready(*GPU)
 DRIVER, RESOURCE = "gpu.example.com", "example.com/gpu"
 OTHER_RESOURCE = "other.example.org/nic"
 ARCH, INSTANCE_TYPE = "kubernetes.io/arch", "node.kubernetes.io/instance-type"
+OVERSIZE_REGEXP = "x{1000}" * 200
+"""The API server cannot measure a regexp, so it stores a spec that this makes invalid."""
 STARTUP_TAINT = "example.com/starting"
 REMOVAL_TAINTS = ("ToBeDeletedByClusterAutoscaler", "karpenter.sh/disrupted")
 

@@ -15,6 +15,7 @@ A check returns the harm that it finds, or None. The tuples at the end say when 
 from kmm import labels
 from tests.model.evidence import ANY_PLUGIN
 from tests.model.objects import (
+    OVERSIZE_REGEXP,
     Violation,
     condition,
     group_of,
@@ -262,10 +263,12 @@ def a_node_serves_again_after_a_loss(seen, name):
     record = seen.nodes[name]
     if not seen.lost or not record.was_settled or seen.serves(name) or seen.is_admitted(name):
         return None
-    # A revision that is in no DaemonSet, no ControllerRevision and not in the spec is gone for
-    # good. The status must then say that it is lost.
-    is_gone = not seen.was_at_rest and {"daemonsets", "controllerrevisions"} <= seen.ever_lost
-    if is_gone and "lost" in condition(seen.module, "Ready").get("message", "").lower():
+    # A revision that is in no DaemonSet, no ControllerRevision and no valid spec is gone for good.
+    # The status must then say that it is lost, or that the spec is invalid.
+    ready = condition(seen.module, "Ready")
+    says_lost = not seen.was_at_rest and "lost" in ready.get("message", "").lower()
+    says_invalid = OVERSIZE_REGEXP in str(seen.spec) and ready.get("reason") == "InvalidSpec"
+    if {"daemonsets", "controllerrevisions"} <= seen.ever_lost and (says_lost or says_invalid):
         return None
     return f"{name} no longer serves after the loss of {sorted(seen.lost)}"
 

@@ -5,7 +5,7 @@ import sys
 import pytest
 import structlog
 
-from tests.model.history import play
+from tests.model.history import INVALID_SPECS, play
 
 HISTORIES = int(os.environ.get("HISTORIES", 200))
 BATCH = 50
@@ -25,7 +25,7 @@ def test_the_invariants_hold_at_every_step_and_it_converges(first):
 @pytest.mark.parametrize("seed", RARE_SEQUENCES)
 def test_they_hold_through_sequences_that_only_a_long_run_meets(seed):
     with structlog.testing.capture_logs():
-        play(seed)
+        play(seed, without=[INVALID_SPECS])
 
 
 def test_a_seed_always_gives_the_same_history():

@@ -1,8 +1,9 @@
-"""Nodes join and boot while an invalid spec is stored. The referee judges each step."""
+"""Nodes join and boot, and records are lost, while an invalid spec is stored."""
 
 import pytest
 
-from tests.model.cluster import FIRST_GROUP, OVERSIZE_REGEXP, loader, tolerating
+from tests.model.cluster import FIRST_GROUP, loader, plugin, tolerating
+from tests.model.objects import OVERSIZE_REGEXP
 from tests.model.story import DefaultStory, Story
 from tests.model.world import DEVICES, Defect
 
@@ -55,3 +56,22 @@ def test_a_new_kernels_loader_keeps_the_account_and_the_tolerations_that_the_nod
     assert after["config"]["kernelVersion"] == KERNEL_6_8[0]
     assert after | {"config": None} == before | {"config": None}
     assert story.devices() == [DEVICES]
+
+
+@pytest.mark.parametrize("strategy", ["Rolling", "Manual"])
+def test_a_deleted_daemon_set_is_made_again_with_the_plugin_that_its_nodes_ran(strategy):
+    story = Story(1, {"strategy": strategy}, tolerations=tolerating("gpu"))
+    story.set_taints(story.nodes[0], "NoExecute", "gpu")
+    make_invalid(story, tolerations=None, **plugin("dra", "plugin:2"))
+    story.lose("daemonsets")
+    story.run()
+    assert (story.plugins(), story.devices()) == (["plugin:1"], [DEVICES])
+
+
+def test_a_node_whose_revision_has_no_plugin_gets_none_of_another_nodes():
+    story = DefaultStory(2, "dra", busy=1)
+    story.apply(moduleLoader=loader("gpu", "v2"), **plugin(None))
+    story.run_past_deadlines()
+    assert (story.releases(), story.plugins()) == (["v1", "v2"], ["plugin:1"])
+    make_invalid(story)
+    assert story.plugins() == ["plugin:1"]

@@ -11,7 +11,7 @@ from kmm.cli.plan.model import Action
 from kmm.cli.plan.nodes import change_on
 from tests.model.cluster import SELECTOR, loader, plugin
 from tests.model.kube_controllers import collect_garbage
-from tests.model.objects import GPU, READY, owner_of
+from tests.model.objects import GPU, READY, RESOURCE, owner_of
 from tests.model.story import DefaultStory, Story
 from tests.model.test_defaults import ever_tainted, forget_resources
 from tests.model.world import DEVICES, Defect
@@ -64,6 +64,21 @@ def test_a_mistyped_dependency_stays_held_when_the_annotations_are_lost():
     story.lose("annotations")
     story.run()
     assert story.releases() == ["v1"] * 5
+
+
+@pytest.mark.parametrize("rounds", range(4))
+def test_a_stopped_plugins_stale_count_is_not_taken_for_another_vendors(rounds):
+    """The edit turns the first node round at about the time when its resource is learnt."""
+    story = DefaultStory(0, moduleLoader=loader("gpu", "v1", in_tree=True))
+    story.world.allocatable_lag = 10
+    story.nodes = [story.join()]
+    story.run_until(lambda: story.releases() == ["v1"])
+    for _ in range(rounds):
+        story.round()
+    story.edit(moduleLoader=loader("gpu", "v2", in_tree=True))
+    story.run_past_deadlines()
+    assert (story.degraded(), story.releases(), story.devices()) == (None, ["v2"], [DEVICES])
+    assert story.module["status"]["resourceNames"] == [RESOURCE]
 
 
 def test_a_learnt_resource_that_is_another_vendors_does_not_pass_a_driver_without_devices():

@@ -73,6 +73,10 @@ def plan_daemon_sets(
         is_gone = existing is None or waits_for_its_pods(existing)
         if snapshot and is_gone and slot.schedule not in wanted:
             needed.append(NeededSet(snapshot, slot.schedule, existing))
+    if module.frozen:
+        # An invalid spec changes no DaemonSet, but one that has gone is made again.
+        gone = [each for each in needed if not each.existing or waits_for_its_pods(each.existing)]
+        return DaemonSetPlan(gone, [], [])
     retired = [s for slot, s in oldest.items() if slot not in kept and not s.metadata.deleting]
     return DaemonSetPlan(needed, retired, twins)
 
@@ -142,20 +146,19 @@ def _for_versions(
     module: ResolvedModule, role: labels.Role, have: dict[Slot, DaemonSet], in_use: InUse
 ) -> tuple[list[NeededSet], set[Slot]]:
     """Otherwise each version has one, and the spec's is updated in place."""
-    if module.gone or module.spec.role != role:
+    latest = module.snapshots[0] if module.frozen and module.snapshots else module.snapshot
+    current = latest.container.version
+    if module.gone or not _has_plugin(latest, role, current):
         return [], set()
-    current = module.spec.version
     slot = module.plugin_sets.slot_for_version(role, current, None)
-    needed = [NeededSet(module.snapshot, slot.schedule, have.get(slot))]
+    needed = [NeededSet(latest, slot.schedule, have.get(slot))]
     earlier = {*in_use.versions, *in_use.loaded_versions} - {"", current} if current else set()
     kept = {s: version for s, each in have.items() if (version := version_run_by(each)) in earlier}
     # An earlier version's DaemonSet is only ever restored: an update would restart its Pods.
     for version in sorted(earlier.intersection(in_use.loaded_versions).difference(kept.values())):
         snapshots = (each for each in module.snapshots if _has_plugin(each, role, version))
         # If that version had no plugin of this role, its nodes get the spec's.
-        stand_in = replace(
-            module.snapshot, container=replace(module.snapshot.container, version=version)
-        )
+        stand_in = replace(latest, container=replace(latest.container, version=version))
         needed.append(NeededSet(next(snapshots, stand_in), version, None))
     return needed, {slot, *kept}
 

@@ -76,6 +76,11 @@ class ResolvedModule:
     def problems(self) -> list[str]:
         return [*_problems(self.module), *self.unreadable] if self.module else []
 
+    @property
+    def is_readable(self) -> bool:
+        """Otherwise its selector, a DaemonSet or a failure in its ledger may be missing here."""
+        return not (self.module is None or self.module.unreadable or self.unreadable)
+
     @lazy
     def snapshot(self) -> Snapshot:
         """The spec's revision. An invalid spec counts as empty."""
@@ -253,12 +258,10 @@ class ResolvedModule:
 
     def good_while_frozen(self, group: Group) -> NodeRevision | None:
         """Return the group's good revision, if a frozen Module can give it as things stand."""
-        if not (self.module and self.frozen and self.rolling):
+        if not (self.frozen and self.rolling and self.is_readable):
             return None
-        # What cannot be read may be the selector, or a failure in the ledger.
-        is_whole = not (self.module.unreadable or self.unreadable)
-        good = self.ledger_to_go_by.good(group) if is_whole else None
-        # No DaemonSet is made meanwhile.
+        good = self.ledger_to_go_by.good(group)
+        # No further plugin gets a DaemonSet meanwhile.
         lacks_plugin = good and good.id.plugin and not self.plugin_sets.running(good.id.plugin)
         return None if lacks_plugin else good
 

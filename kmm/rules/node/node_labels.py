@@ -14,6 +14,7 @@ from kmm.rules.module.plugins import restorable
 from kmm.rules.module.resolved import ResolvedModule
 from kmm.rules.module.revisions import same_driver
 from kmm.rules.node import kernel_state
+from kmm.rules.node.assignment import assignment_of
 from kmm.rules.node.model import Decision, DeviceUser, ModuleOnNode, Selection
 from kmm.rules.states import State
 
@@ -129,7 +130,10 @@ def _slot(
     sets, revision, version = module.plugin_sets, decision.revision, entry.version if entry else ""
     plugin = revision.id.plugin
     schedule = node.node.metadata.labels.get(labels.version_schedule_pod(*module.key), "")
-    if module.rolling and (sets.running(plugin) or not module.frozen):
+    # A frozen Module may have guessed the node's plugin. That it has none is only known if stored.
+    stored = assignment_of(node.node, module.key) if module.frozen and plugin is None else None
+    has_none = stored and stored.revision.id == revision.id and not sets.unidentified
+    if module.rolling and (not module.frozen or sets.running(plugin) or has_none):
         if entry and revision.config and not same_driver(entry, revision):
             plugin = sets.selected_by(node.node.metadata.labels)  # The next one must wait too.
         if plugin is None:

@@ -335,8 +335,7 @@ def _kept_current(case: Case, assignment: Assignment) -> Assignment:
         assignment = replace(assignment, best_devices=node.devices.best)
     if same_revision(assignment.revision, case.spec) and assignment.upgrade is None:
         assignment = replace(assignment, resource_names=_resource_names(case, assignment))
-    if _may_learn_resources(case, assignment):
-        assignment = replace(assignment, other_resources=node.node.extended_resources)
+    assignment = replace(assignment, other_resources=_other_resources(case, assignment))
     if assignment.startup_taint or module.spec.startup_taint:
         assignment = replace(assignment, startup_taint=_startup_taint(case, assignment))
     if (was := assignment.unhealthy) and not was.own_fault and was.attempt != module.attempt:
@@ -367,17 +366,25 @@ def _resource_names(case: Case, assignment: Assignment) -> tuple[str, ...]:
     return module.policy.resource_names
 
 
-def _may_learn_resources(case: Case, assignment: Assignment) -> bool:
+def _other_resources(case: Case, assignment: Assignment) -> tuple[str, ...] | None:
     """What the node offers while no device plugin of ours can run there is somebody else's."""
     module, node, plugin = case.module, case.node, assignment.revision.id.plugin
+    known = assignment.other_resources
     if plugin is None or plugin.role != "device-plugin" or module.policy.resource_names:
-        return False
+        return known
     label = labels.plugin_target(*module.key, plugin.role)
     if assignment.revision.has_loader:
         label = labels.ready(*module.key)
-    has_started = node.plugins or label in node.node.metadata.labels
-    is_first = node.assignment is None or node.assignment.revision.id.plugin is None
-    return not has_started and (is_first or (assignment.reloading and not module.resource_names))
+    if node.plugins or label in node.node.metadata.labels:
+        return known
+    offered = node.node.extended_resources
+    if node.assignment is None or node.assignment.revision.id.plugin is None:
+        return offered
+    if module.resource_names or not assignment.reloading:
+        return known
+    # The kubelet goes on counting a stopped plugin's devices for a while.
+    new = [name for name in offered if known is not None and name not in known]
+    return tuple(name for name in offered if [name] != new)
 
 
 def _hold(case: Case, held: Reason) -> Decision:
