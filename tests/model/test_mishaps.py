@@ -81,6 +81,23 @@ def test_a_stopped_plugins_stale_count_is_not_taken_for_another_vendors(rounds):
     assert story.module["status"]["resourceNames"] == [RESOURCE]
 
 
+def test_the_resource_that_outlasts_a_stopped_plugin_is_not_learnt_as_its_own():
+    story = DefaultStory(0)
+    story.nodes = [story.join() for _ in range(3)]
+    story.run_until(lambda: story.releases() == ["v1"] * 3)
+    for name in story.nodes:
+        story.world.offer_other_resource(name)
+    story.run()
+    assert not story.module["status"].get("resourceNames")
+    story.set_release("v2")
+    story.run_past_deadlines()
+    learnt = story.module["status"]["resourceNames"]
+    story.world.spoil("gpu:v3", Defect.NO_DEVICES)
+    story.set_release("v3")
+    story.run_past_deadlines()
+    assert (story.devices(), learnt) == ([DEVICES] * 3, [RESOURCE])
+
+
 def test_a_learnt_resource_that_is_another_vendors_does_not_pass_a_driver_without_devices():
     story = DefaultStory(0)
     story.world.spoil("gpu:v1", Defect.NO_DEVICES)  # The plugin is ready, and slow to register.
