@@ -75,3 +75,16 @@ def test_a_node_whose_revision_has_no_plugin_gets_none_of_another_nodes():
     assert (story.releases(), story.plugins()) == (["v1", "v2"], ["plugin:1"])
     make_invalid(story)
     assert story.plugins() == ["plugin:1"]
+
+
+def test_a_node_boots_with_what_it_ran_although_the_proof_of_that_is_lost():
+    story = Story(2)
+    earlier = set(story.world["controllerrevisions"])
+    story.set_release("v2")
+    story.run_past_deadlines()
+    story.world.spoil("gpu:v1", Defect.FAILS_TO_LOAD)
+    make_invalid(story)
+    story.lose("controllerrevisions", choose=lambda names: set(names) - earlier)
+    story.boot(story.nodes[0])
+    story.run()
+    assert (story.releases(), story.devices()) == (["v2"] * 2, [DEVICES] * 2)

@@ -71,7 +71,11 @@ def joins_or_boots_while_frozen(case: Case) -> Decision | None:
     if had.is_empty:
         needs_it = not (selection.unmatched or selection.taints)
     else:
-        is_unproven = had.has_loader and not module.ledger.has_passed(case.group, had)
+        finding = module.ledger.latest(case.group, had)
+        # The lack of a finding alone says nothing: its page may have been lost.
+        is_a_guess = case.has_new_kernel or own.origin is Origin.ADOPTED
+        is_in_doubt = is_a_guess or own.tried not in ("", "Passed") or _cannot_load(node)
+        is_unproven = had.has_loader and (not finding.passed if finding else is_in_doubt)
         may_move = selection.selected and not turns.opted_out(module, node)
         needs_it = is_unproven and may_move and _takes_nothing(had, good)
     if needs_it and (case.has_new_kernel or not _costs_an_in_tree_driver(case, good)):
