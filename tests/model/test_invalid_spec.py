@@ -88,3 +88,18 @@ def test_a_node_boots_with_what_it_ran_although_the_proof_of_that_is_lost():
     story.boot(story.nodes[0])
     story.run()
     assert (story.releases(), story.devices()) == (["v2"] * 2, [DEVICES] * 2)
+
+
+def after_a_failed_plugin(field):
+    story = Story(3)
+    story.world.broken_images.add("plugin:2")
+    story.apply(**plugin(field, "plugin:2"))
+    story.run_past_deadlines(2)
+    assert (story.degraded(), story.plugins()) == ("RolloutFailed", ["plugin:1"] * 3)
+    return story
+
+
+def test_an_invalid_spec_that_ends_the_rollout_moves_no_node_to_the_other_kind_of_plugin():
+    story = after_a_failed_plugin("devicePlugin")
+    make_invalid(story, upgradePolicy={"strategy": "Manual"})
+    assert (story.plugins(), story.devices()) == (["plugin:1"] * 3, [DEVICES] * 3)

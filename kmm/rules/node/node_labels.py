@@ -143,7 +143,7 @@ def _slot(
         slot = sets.slot_for_revision(plugin)
         return Slot(slot.role, "") if revision.has_loader and entry is None else slot
     is_held = decision.reason is not None and decision.reason.state is State.REMOVAL_HELD
-    role = plugin.role if plugin and is_held else module.role
+    role = plugin.role if plugin and (is_held or module.frozen) else module.role
     if entry is None and module.spec.module_loader and not module.frozen:
         return Slot(role, "")
     keeps = module.frozen or version != module.spec.version
