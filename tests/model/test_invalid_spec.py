@@ -103,3 +103,12 @@ def test_an_invalid_spec_that_ends_the_rollout_moves_no_node_to_the_other_kind_o
     story = after_a_failed_plugin("devicePlugin")
     make_invalid(story, upgradePolicy={"strategy": "Manual"})
     assert (story.plugins(), story.devices()) == (["plugin:1"] * 3, [DEVICES] * 3)
+
+
+@pytest.mark.parametrize("field", ["dra", "devicePlugin"])
+def test_a_deleted_daemon_set_is_not_made_again_with_a_plugin_that_has_failed(field):
+    story = after_a_failed_plugin(field)
+    make_invalid(story, upgradePolicy={"strategy": "Manual"})
+    story.lose("daemonsets")
+    story.run()
+    assert (story.plugins(), story.devices()) == (["plugin:1"] * 3, [DEVICES] * 3)

@@ -146,7 +146,7 @@ def _for_versions(
     module: ResolvedModule, role: labels.Role, have: dict[Slot, DaemonSet], in_use: InUse
 ) -> tuple[list[NeededSet], set[Slot]]:
     """Otherwise each version has one, and the spec's is updated in place."""
-    latest = module.snapshots[0] if module.frozen and module.snapshots else module.snapshot
+    latest = _last_in_force(module) if module.frozen else module.snapshot
     current = latest.container.version
     if module.gone or not _has_plugin(latest, role, current):
         return [], set()
@@ -161,6 +161,15 @@ def _for_versions(
         stand_in = replace(latest, container=replace(latest.container, version=version))
         needed.append(NeededSet(next(snapshots, stand_in), version, None))
     return needed, {slot, *kept}
+
+
+def _last_in_force(module: ResolvedModule) -> Snapshot:
+    """The invalid spec may be what ended a rollout, whose nodes went back from what failed."""
+    for each in module.snapshots:
+        finding = module.ledger.latest_anywhere(id_of(each))
+        if finding is None or finding.passed:
+            return each
+    return module.snapshots[0] if module.snapshots else module.snapshot
 
 
 def _has_plugin(snapshot: Snapshot, role: labels.Role | None, version: str) -> bool:
