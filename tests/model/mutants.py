@@ -107,6 +107,13 @@ MUTANTS = [
         f"{HARM}::test_a_node_held_for_removal_boots_another_kernel_with_what_works_there",
     ),
     Mutant(
+        "promise 3 an invalid spec",
+        f"{ROLLOUT}/assign.py",
+        "    joins_or_boots_while_frozen,\n",
+        "",
+        f"{MODEL}/test_invalid_spec.py",
+    ),
+    Mutant(
         "promise 3 a cordoned boot",
         f"{NODE}/workers.py",
         "if blocking and kernel_state.rebooted(node):",

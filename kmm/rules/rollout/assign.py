@@ -71,13 +71,8 @@ def joins_or_boots_while_frozen(case: Case) -> Decision | None:
     if had.is_empty:
         needs_it = not (selection.unmatched or selection.taints)
     else:
-        finding = module.ledger.latest(case.group, had)
-        # The lack of a finding alone says nothing: its page may have been lost.
-        is_a_guess = case.has_new_kernel or own.origin is Origin.ADOPTED
-        is_in_doubt = is_a_guess or own.tried not in ("", "Passed") or _cannot_load(node)
-        is_unproven = had.has_loader and (not finding.passed if finding else is_in_doubt)
-        may_move = selection.selected and not turns.opted_out(module, node)
-        needs_it = is_unproven and may_move and _takes_nothing(had, good)
+        may_move = had.has_loader and selection.selected and not turns.opted_out(module, node)
+        needs_it = may_move and _is_in_doubt(case, own) and _takes_nothing(had, good)
     if needs_it and (case.has_new_kernel or not _costs_an_in_tree_driver(case, good)):
         return Decision(replace(own, revision=good, origin=Origin.LEDGER, tried=""))
     return None
@@ -409,6 +404,14 @@ def _hold(case: Case, held: Reason) -> Decision:
     if (safer or case.has_new_kernel) and (good := ledger.good(case.group, takes_nothing)):
         return Decision(replace(own, revision=good, origin=Origin.LEDGER, tried=""), held)
     return case.keep(held)
+
+
+def _is_in_doubt(case: Case, own: Assignment) -> bool:
+    """The lack of a finding alone says nothing: its page of the ledger may have been lost."""
+    if finding := case.module.ledger.latest(case.group, own.revision):
+        return not finding.passed
+    is_a_guess = case.has_new_kernel or own.origin is Origin.ADOPTED
+    return is_a_guess or own.tried not in ("", "Passed") or _cannot_load(case.node)
 
 
 def _takes_nothing(had: NodeRevision, revision: NodeRevision) -> bool:
