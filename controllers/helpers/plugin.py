@@ -72,12 +72,13 @@ class PluginReconciler:
 
     def reconcile(self, key: Key) -> float | None:
         module = self._caches.resolve(key)
-        if module.frozen and module.problems:
-            restores = module.is_readable and not module.plugin_sets.unidentified
-            plan = self._plan_daemon_sets(module) if restores else PluginPlan()
+        if module.frozen and module.restores_daemon_sets:
+            plan = self._plan_daemon_sets(module)
         elif module.frozen:
             # In a rollout, a Module stays frozen until its DaemonSets are identified.
-            identifies = module.rolling and module.snapshot in module.snapshots
+            identifies = (
+                module.rolling and not module.problems and module.snapshot in module.snapshots
+            )
             plan = plan_identification(module, self.role) if identifies else PluginPlan()
         else:
             plan = self._plan(module)

@@ -14,6 +14,7 @@ from kmm.api.core import NODES, Json, Node
 from kmm.manifests.settings import Settings
 from kmm.rules import taints
 from kmm.rules.module.ledger import group_of
+from kmm.rules.module.resolved import ResolvedModule
 from kmm.rules.module.revisions import NOTHING
 from kmm.rules.node import node_taints
 from kmm.rules.node.assignment import (
@@ -126,10 +127,7 @@ def with_assignment(node: Node, key: Key, assignment: Assignment | None) -> Node
 def _with_marks(node: Node, snapshot: NodeSnapshot, key: Key, plan: NodePlan) -> Node:
     module, assignment = snapshot.resolve(key), plan.decision.assignment
     if module.frozen:
-        # What is adopted without the spec may be a wrong guess, unlike the ledger's choice.
-        good = module.good_while_frozen(group_of(node))
-        is_chosen = assignment and (assignment.revision, assignment.origin) == (good, Origin.LEDGER)
-        return with_assignment(node, key, assignment) if is_chosen else node
+        return _with_marks_while_frozen(node, module, assignment) if assignment else node
     if assignment and plan.labels:
         # This patch may stop the plugin. Noting the best count now saves one when the devices go.
         best = max(assignment.best_devices, snapshot.view(key).devices.best)
@@ -149,6 +147,16 @@ def _with_marks(node: Node, snapshot: NodeSnapshot, key: Key, plan: NodePlan) ->
     has_lapsed = module.gone or (plan.eligible and assignment and not is_leaving)
     if has_lapsed and permit in node.metadata.annotations:
         return node_taints.with_annotations(node, {permit: None})
+    return node
+
+
+def _with_marks_while_frozen(node: Node, module: ResolvedModule, assignment: Assignment) -> Node:
+    """What is adopted without the spec may be a guess, unlike the ledger's choice and the boot."""
+    good, stored = module.good_while_frozen(group_of(node)), assignment_of(node, module.key)
+    if (assignment.revision, assignment.origin) == (good, Origin.LEDGER):
+        return with_assignment(node, module.key, assignment)
+    if stored and stored.boot_id != assignment.boot_id:
+        return with_assignment(node, module.key, replace(stored, boot_id=assignment.boot_id))
     return node
 
 

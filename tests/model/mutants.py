@@ -360,7 +360,7 @@ MUTANTS = [
     ),
     Mutant(
         "health: one taint follows the other",
-        f"{ROLLOUT}/assign.py",
+        f"{ROLLOUT}/assignment_notes.py",
         " or taints.upgraded_by(case.node.node):",
         ":",
         f"{MISHAPS}::test_it_does_not_return_where_the_upgrade_has_seen_the_node_serve",

@@ -28,6 +28,12 @@ def test_they_hold_through_sequences_that_only_a_long_run_meets(seed):
         play(seed, without=[INVALID_SPECS])
 
 
+@pytest.mark.parametrize("seed", [2579, 5112, 6058, 7691])
+def test_they_hold_through_rare_sequences_with_an_invalid_spec(seed):
+    with structlog.testing.capture_logs():
+        play(seed)
+
+
 def test_a_seed_always_gives_the_same_history():
     command = [sys.executable, "-m", "tests.model.history", "7"]
     runs = [

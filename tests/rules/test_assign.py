@@ -13,6 +13,7 @@ from kmm.rules.node.assignment import Assignment, Oops
 from kmm.rules.node.model import Dependency, ModuleOnNode, Rival
 from kmm.rules.rollout import assign as checks
 from kmm.rules.rollout.assign import CHECKS, assign
+from kmm.rules.rollout.case import gather
 from kmm.rules.rollout.snapshot import plan_node
 from kmm.rules.states import State
 from tests.harness import build
@@ -285,7 +286,7 @@ ROWS = {name: (check, *row) for check, rows in ASSIGNMENTS.items() for name, row
 
 @pytest.mark.parametrize(("check", "module", "on_node", "image"), table(ROWS))
 def test_assign(check, module, on_node, image):
-    case = checks._gather(module, on_node)
+    case = gather(module, on_node)
     assert next(each for each in CHECKS if each(case)) is check
     assert image_of(assign(module, on_node).revision) == image
 

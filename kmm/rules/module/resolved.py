@@ -22,6 +22,7 @@ from kmm.rules.module.ledger import Finding, Group, Ledger, group_of, newest_fir
 from kmm.rules.module.plugin_sets import PluginSets
 from kmm.rules.module.revisions import (
     NodeRevision,
+    PluginRevision,
     RevisionId,
     id_of,
     same_driver,
@@ -128,6 +129,15 @@ class ResolvedModule:
             or self.snapshots[:1] != (self.snapshot,)
             or (self.rolling and self.plugin_sets.unidentified)
         )
+
+    @property
+    def restores_daemon_sets(self) -> bool:
+        """An invalid spec changes none, but those that its nodes lack are made from revisions."""
+        return bool(self.problems) and self.is_readable and not self.plugin_sets.unidentified
+
+    def can_run_while_frozen(self, plugin: PluginRevision) -> bool:
+        sets = self.plugin_sets
+        return bool(sets.running(plugin) or (self.restores_daemon_sets and sets.spec_of(plugin)))
 
     @lazy
     def spec_key(self) -> Hashable:
@@ -261,8 +271,7 @@ class ResolvedModule:
         if not (self.frozen and self.rolling and self.is_readable):
             return None
         good = self.ledger_to_go_by.good(group)
-        # No further plugin gets a DaemonSet meanwhile.
-        lacks_plugin = good and good.id.plugin and not self.plugin_sets.running(good.id.plugin)
+        lacks_plugin = good and good.id.plugin and not self.can_run_while_frozen(good.id.plugin)
         return None if lacks_plugin else good
 
     def revision(self, spec: RevisionId, group: Group) -> NodeRevision:

@@ -130,10 +130,7 @@ def _slot(
     sets, revision, version = module.plugin_sets, decision.revision, entry.version if entry else ""
     plugin = revision.id.plugin
     schedule = node.node.metadata.labels.get(labels.version_schedule_pod(*module.key), "")
-    # A frozen Module may have guessed the node's plugin. That it has none is only known if stored.
-    stored = assignment_of(node.node, module.key) if module.frozen and plugin is None else None
-    has_none = stored and stored.revision.id == revision.id and not sets.unidentified
-    if module.rolling and (not module.frozen or sets.running(plugin) or has_none):
+    if module.rolling and (not module.frozen or _has_a_known_plugin(module, node, decision)):
         if entry and revision.config and not same_driver(entry, revision):
             plugin = sets.selected_by(node.node.metadata.labels)  # The next one must wait too.
         if plugin is None:
@@ -148,6 +145,14 @@ def _slot(
         return Slot(role, "")
     keeps = module.frozen or version != module.spec.version
     return sets.slot_for_version(role, version, schedule if keeps else None)
+
+
+def _has_a_known_plugin(module: ResolvedModule, node: ModuleOnNode, decision: Decision) -> bool:
+    """A frozen Module may have guessed it. That the node has none is only known if it is stored."""
+    assigned, stored = decision.revision.id, assignment_of(node.node, module.key)
+    if assigned.plugin:
+        return module.can_run_while_frozen(assigned.plugin)
+    return bool(stored and stored.revision.id == assigned and not module.plugin_sets.unidentified)
 
 
 def _plugin_gates(

@@ -8,51 +8,21 @@ from collections.abc import Callable
 from datetime import datetime
 from functools import partial
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from kmm import labels
-from kmm.rules import pods, taints
+from kmm.rules import pods
 from kmm.rules.images import distributions
-from kmm.rules.module.ledger import Group, group_of
 from kmm.rules.module.resolved import ResolvedModule
 from kmm.rules.module.revisions import NOTHING, NodeRevision, same_driver, same_revision
 from kmm.rules.node import kernel_state
-from kmm.rules.node.assignment import Assignment, Draining, Origin, StartupTaint
-from kmm.rules.node.model import Decision, ModuleOnNode, Selection
+from kmm.rules.node.assignment import Assignment, Draining, Origin
+from kmm.rules.node.model import Decision, ModuleOnNode
 from kmm.rules.rollout import turns
-from kmm.rules.rollout.adopt import adopt
-from kmm.rules.rollout.selection import hold_removal, select
+from kmm.rules.rollout.assignment_notes import kept_current
+from kmm.rules.rollout.case import Case, follows_in_place, gather, has_the_specs_driver
+from kmm.rules.rollout.selection import hold_removal
 from kmm.rules.states import Reason, State
-
-
-class Case(Struct, frozen=True):
-    """What the checks go by."""
-
-    module: ResolvedModule
-    node: ModuleOnNode
-    selection: Selection
-    group: Group
-    spec: NodeRevision
-    """What the spec asks for on this node."""
-    own: Assignment | None
-    """What the node has been given, resolved for the kernel that it runs now."""
-    has_new_kernel: bool
-
-    @property
-    def is_loaded(self) -> bool:
-        return kernel_state.loaded_now(self.node) is not None
-
-    def keep(self, reason: Reason | None = None) -> Decision:
-        return Decision(self.own, reason)
-
-    def give(self, revision: NodeRevision, origin: Origin) -> Decision:
-        if _follows_in_place(self, revision) or same_revision(revision, self.spec):
-            revision, origin = self.spec, Origin.SPEC
-        own = self.own or Assignment(revision, origin)
-        if same_revision(own.revision, revision) and own.origin is not Origin.ADOPTED:
-            return Decision(replace(own, revision=revision))
-        return Decision(replace(own, revision=revision, origin=origin, tried=""))
 
 
 def has_oopsed(case: Case) -> Decision | None:
@@ -163,7 +133,7 @@ def would_lose_its_plugin(case: Case) -> Decision | None:
     held = hold_removal(case.module, case.node, cause, by_edit=True, only_if_limited=True)
     if held:
         return _hold(case, held)
-    keeps_driver = _has_the_specs_driver(case, case.own.revision) and not case.module.stopped
+    keeps_driver = has_the_specs_driver(case, case.own.revision) and not case.module.stopped
     return case.give(case.spec, Origin.SPEC) if keeps_driver and not case.own.upgrade else None
 
 
@@ -222,7 +192,7 @@ def has_nothing_to_lose(case: Case) -> Decision | None:
     has_tried_it = own.origin is Origin.ROLLBACK and same_revision(safe, case.spec)
     is_free = (_cannot_load(node) and not has_tried_it) or has_failed or is_a_guess
     # Going back to the same kernel module only for a plugin that was dropped mends nothing.
-    is_futile = safe.id.plugin and not case.spec.id.plugin and _has_the_specs_driver(case, safe)
+    is_futile = safe.id.plugin and not case.spec.id.plugin and has_the_specs_driver(case, safe)
     may_take_it = is_free and not (is_futile or _costs_an_in_tree_driver(case, safe))
     return case.give(safe, Origin.LEDGER) if may_take_it else None
 
@@ -251,9 +221,9 @@ def runs_the_spec(case: Case) -> Decision | None:
 def has_its_plugin_updated_in_place(case: Case) -> Decision | None:
     """Unless the strategy is Rolling, an edit of the plugin alone is left to its DaemonSet."""
     module, runs, sets = case.module, (case.own or Assignment()).revision, case.module.plugin_sets
-    if module.rolls_plugin or not _has_the_specs_driver(case, runs) or case.node.upgrade:
+    if module.rolls_plugin or not has_the_specs_driver(case, runs) or case.node.upgrade:
         return None
-    if _follows_in_place(case, runs):
+    if follows_in_place(case, runs):
         return case.give(case.spec, Origin.SPEC)
     # Until the spec's plugin has a DaemonSet, it is open whether that will be the node's own.
     is_open = not (sets.running(case.spec.id.plugin) or module.paused)
@@ -288,9 +258,9 @@ CHECKS: tuple[Callable[[Case], Decision | None], ...] = (
 
 
 def assign(module: ResolvedModule, node: ModuleOnNode) -> Decision:
-    case = _gather(module, node)
+    case = gather(module, node)
     decision = next(filter(None, (check(case) for check in CHECKS)))
-    assignment = decision.assignment and _kept_current(case, decision.assignment)
+    assignment = decision.assignment and kept_current(case, decision.assignment)
     # A frozen Module selects the nodes that have it, so also one that has just been given it.
     is_given = module.frozen and assignment is not None
     selection = replace(case.selection, selected=True) if is_given else case.selection
@@ -299,92 +269,6 @@ def assign(module: ResolvedModule, node: ModuleOnNode) -> Decision:
     if may_have_turn and decision.reason is None and not node.reloading:
         return turns.with_turn(module, node, decision, just_booted=_has_just_booted(case))
     return decision
-
-
-def _gather(module: ResolvedModule, node: ModuleOnNode) -> Case:
-    own = adopt(module, node)
-    upgrade = own.upgrade if own and (module.rolling or own.oops_in(node.node)) else None
-    revisions = (own.revision if own else NOTHING, upgrade.goal if upgrade else NOTHING)
-    has_new_kernel = any(
-        r.config and r.config.kernel_version != node.node.kernel for r in revisions
-    )
-    if own:
-        # Nothing that an upgrade knows of its goal or its way back holds on another kernel.
-        known = upgrade.fallback if upgrade and has_new_kernel else own.revision
-        revision = module.for_kernel_of(node.node, known)
-        # A revision with no image names no kernel, but only another kernel can give it one.
-        has_new_kernel |= revision.is_mapped and not known.is_mapped
-        own = replace(own, revision=revision, upgrade=upgrade)
-        own = replace(own, upgrade=None, before_boot=None) if has_new_kernel else own
-    selection, spec = select(module, node, own), module.current(node.node)
-    return Case(module, node, selection, group_of(node.node), spec, own, has_new_kernel)
-
-
-def _kept_current(case: Case, assignment: Assignment) -> Assignment:
-    """Note what the node has been seen with, for the day when that changes."""
-    module, node = case.module, case.node
-    if module.frozen and case.own:
-        return assignment
-    if case.is_loaded:
-        boot_id = node.node.status.node_info.boot_id
-        assignment = replace(assignment, boot_id=boot_id, before_boot=None)
-    elif not assignment.revision.has_loader:
-        assignment = replace(assignment, boot_id="")
-    if node.devices.offered < node.devices.best:
-        assignment = replace(assignment, best_devices=node.devices.best)
-    if same_revision(assignment.revision, case.spec) and assignment.upgrade is None:
-        assignment = replace(assignment, resource_names=_resource_names(case, assignment))
-    assignment = replace(assignment, other_resources=_other_resources(case, assignment))
-    if assignment.startup_taint or module.spec.startup_taint:
-        assignment = replace(assignment, startup_taint=_startup_taint(case, assignment))
-    if (was := assignment.unhealthy) and not was.own_fault and was.attempt != module.attempt:
-        assignment = replace(assignment, unhealthy=None)  # A correction gets its own deadline.
-    if case.own and (case.selection.held or not case.selection.selected):
-        return assignment
-    tolerations = module.spec.pod_tolerations
-    return replace(assignment, selector_hash=module.selector_hash, tolerations=tolerations)
-
-
-def _startup_taint(case: Case, assignment: Assignment) -> StartupTaint | None:
-    key, boot_id = case.module.spec.startup_taint, case.node.node.status.node_info.boot_id
-    known = assignment.startup_taint
-    if known is None or known.key != key:
-        return StartupTaint(key, boot_id) if key else None
-    # A boot under an upgrade's taint is noted when that is lifted, so that one follows the other.
-    if known.boot_id == boot_id or taints.upgraded_by(case.node.node):
-        return known
-    return StartupTaint(key, boot_id, has_returned=True)
-
-
-def _resource_names(case: Case, assignment: Assignment) -> tuple[str, ...]:
-    """What was learnt of a plugin that the spec has dropped could not be learnt again."""
-    module, have = case.module, case.node.node.metadata.labels
-    still_runs = labels.plugin_target(*module.key, "device-plugin") in have
-    if still_runs and not module.spec.device_plugin:
-        return module.resource_names or assignment.resource_names
-    return module.policy.resource_names
-
-
-def _other_resources(case: Case, assignment: Assignment) -> tuple[str, ...] | None:
-    """What the node offers while no device plugin of ours can run there is somebody else's."""
-    module, node, plugin = case.module, case.node, assignment.revision.id.plugin
-    known = assignment.other_resources
-    if plugin is None or plugin.role != "device-plugin" or module.policy.resource_names:
-        return known
-    label = labels.plugin_target(*module.key, plugin.role)
-    if assignment.revision.has_loader:
-        label = labels.ready(*module.key)
-    if node.plugins or label in node.node.metadata.labels:
-        return known
-    offered = node.node.extended_resources
-    if node.assignment is None or node.assignment.revision.id.plugin is None:
-        return offered
-    if module.resource_names or not assignment.reloading:
-        return known
-    # The kubelet goes on counting a stopped plugin's devices for a while, and then lists none.
-    listed = (name for name in node.node.status.allocatable if "/" in name)
-    new = [name for name in listed if known is not None and name not in known]
-    return tuple(name for name in offered if [name] != new)
 
 
 def _hold(case: Case, held: Reason) -> Decision:
@@ -416,20 +300,6 @@ def _is_in_doubt(case: Case, own: Assignment) -> bool:
 
 def _takes_nothing(had: NodeRevision, revision: NodeRevision) -> bool:
     return revision.has_loader and bool(revision.id.plugin or not had.id.plugin)
-
-
-def _has_the_specs_driver(case: Case, revision: NodeRevision) -> bool:
-    return same_driver(revision, case.spec) and revision.has_loader == case.spec.has_loader
-
-
-def _follows_in_place(case: Case, revision: NodeRevision) -> bool:
-    """Whether the spec's plugin takes the place of the revision's without a turn."""
-    module, old, new = case.module, revision.id.plugin, case.spec.id.plugin
-    if module.rolls_plugin or module.stopped or not _has_the_specs_driver(case, revision):
-        return False
-    if old and new and old.role == new.role:
-        return module.plugin_sets.running(old) is None
-    return not module.paused
 
 
 def _cannot_load(node: ModuleOnNode) -> bool:

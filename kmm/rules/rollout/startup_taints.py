@@ -64,7 +64,8 @@ def served(snapshot: NodeSnapshot, modules: Iterable[Key]) -> dict[str, list[Key
 
 def _serves(snapshot: NodeSnapshot, key: Key) -> bool:
     """A new node that waits to be a canary runs nothing, and is healthy in that."""
-    plan, spec = snapshot.plan(key), snapshot.resolve(key).current(snapshot.node)
+    module, plan = snapshot.resolve(key), snapshot.plan(key)
+    needs_nothing = module.current(snapshot.node).is_empty and not module.frozen
     assignment = plan.decision.assignment
     is_on_trial = assignment is not None and assignment.is_committed
-    return plan.healthy and not is_on_trial and (not plan.revision.is_empty or spec.is_empty)
+    return plan.healthy and not is_on_trial and (not plan.revision.is_empty or needs_nothing)
