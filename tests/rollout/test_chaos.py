@@ -38,6 +38,7 @@ def test_a_new_leader_keeps_to_the_budget_that_the_last_one_has_used(cluster, gp
     nodes = cluster.add_nodes(4)
     cluster.manager.stop()
     leader, standby = (cluster.add_manager({"leaderElection": {"enabled": True}}) for _ in "12")
+    cluster.manager = leader
     leader.start()
     gpu.install(budget=2)
     standby.start()
