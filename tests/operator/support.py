@@ -61,7 +61,16 @@ def booting(cluster, node):
     """Hold the loader until the last boot's plugin Pod is gone, which else might start again."""
     with cluster.faults.hold_worker("Load", node.name):
         yield
-        eventually(lambda: not plugins(cluster, node))
+        eventually(lambda: not _daemon_set_pods(cluster, node))
+
+
+def _daemon_set_pods(cluster, node):
+    """`plugins` goes by the role label, which an old Go operator's plugin Pods lack."""
+    return [
+        pod
+        for pod in cluster.pods(node, K + "module.name")
+        if any(owner["kind"] == "DaemonSet" for owner in pod["metadata"].get("ownerReferences", ()))
+    ]
 
 
 def workers_made(cluster):
