@@ -57,7 +57,7 @@ class DeviceCounts:
             self._most.pop(old.metadata.name, None)
             self._dropped.discard(old.metadata.name)
         if new and not (old and old.status.allocatable == new.status.allocatable):
-            for name in filter(lambda each: "/" in each, new.status.allocatable):
+            for name in new.listed_resources:
                 self._note(new.metadata.name, name, self._offered(new, name))
 
     def _after_slice(self, old: ResourceSlice | None, new: ResourceSlice | None) -> None:

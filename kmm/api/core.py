@@ -69,10 +69,14 @@ class Node(Value, frozen=True):
         return self.status.node_info.kernel_version.removesuffix("+")
 
     @property
+    def listed_resources(self) -> list[str]:
+        """Its extended resources, also those of which it offers none."""
+        return sorted(name for name in self.status.allocatable if "/" in name)
+
+    @property
     def extended_resources(self) -> tuple[str, ...]:
         """Those of which it offers any."""
-        offered = self.status.allocatable.items()
-        return tuple(sorted(name for name, amount in offered if "/" in name and amount != "0"))
+        return tuple(name for name in self.listed_resources if self.status.allocatable[name] != "0")
 
     @property
     def up_since(self) -> str | None:

@@ -8,14 +8,7 @@ import json
 from datetime import timedelta
 
 from kmm import labels
-from tests.model.cluster import (
-    FIRST_GROUP,
-    RECORDS,
-    SELECTOR,
-    loader,
-    plugin,
-    tolerating,
-)
+from tests.model.cluster import FIRST_GROUP, RECORDS, SELECTOR, loader, plugin, tolerating
 from tests.model.kube_controllers import belongs_on, daemon_set_of, is_barred
 from tests.model.objects import (
     GPU,

@@ -70,13 +70,11 @@ def plan_daemon_sets(
     for slot in sorted({slot for slot, _ in in_use.kept if slot.role == role}):
         ran = [plugin for each, plugin in in_use.kept if each == slot]
         snapshot, existing = restorable(module, slot, ran), oldest.get(slot)
-        is_gone = existing is None or waits_for_its_pods(existing)
-        if snapshot and is_gone and slot.schedule not in wanted:
+        if snapshot and _is_gone(existing) and slot.schedule not in wanted:
             needed.append(NeededSet(snapshot, slot.schedule, existing))
     if module.frozen:
         # An invalid spec changes no DaemonSet, but one that has gone is made again.
-        gone = [each for each in needed if not each.existing or waits_for_its_pods(each.existing)]
-        return DaemonSetPlan(gone, [], [])
+        return DaemonSetPlan([each for each in needed if _is_gone(each.existing)], [], [])
     retired = [s for slot, s in oldest.items() if slot not in kept and not s.metadata.deleting]
     return DaemonSetPlan(needed, retired, twins)
 
@@ -84,6 +82,10 @@ def plan_daemon_sets(
 def waits_for_its_pods(daemon_set: DaemonSet) -> bool:
     """Whether it is deleted in the foreground. A node that is down prolongs that without end."""
     return daemon_set.metadata.deleting and FOREGROUND_DELETION in daemon_set.metadata.finalizers
+
+
+def _is_gone(daemon_set: DaemonSet | None) -> bool:
+    return daemon_set is None or waits_for_its_pods(daemon_set)
 
 
 def restorable(

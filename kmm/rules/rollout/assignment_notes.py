@@ -71,6 +71,5 @@ def _other_resources(case: Case, assignment: Assignment) -> tuple[str, ...] | No
     if module.resource_names or not assignment.reloading:
         return known
     # The kubelet goes on counting a stopped plugin's devices for a while, and then lists none.
-    listed = (name for name in node.node.status.allocatable if "/" in name)
-    new = [name for name in listed if known is not None and name not in known]
+    new = [name for name in node.node.listed_resources if known is not None and name not in known]
     return tuple(name for name in offered if [name] != new)

@@ -49,7 +49,7 @@ class ExtendedResources:
     def in_doubt(self) -> list[str]:
         """Those that the node has, or has had, and that no other Module accounts for."""
         others = self._of_neighbours()
-        return [n for n in sorted(self.node.status.allocatable) if "/" in n and n not in others]
+        return [name for name in self.node.listed_resources if name not in others]
 
     def only_candidate(self) -> list[str]:
         """Nothing is learnt of a plugin that ran before we came, or has lost all its devices.
